@@ -7,6 +7,7 @@ project(plait VERSION ${version} LANGUAGES CXX)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/plait/comm.h)
 
 option(PLAIT_TRAIN "Build the Python package. OFF builds the collective library alone" ON)
+option(PLAIT_ADAPTORS "Build the plugins whose libraries are installed" ON)
 option(PLAIT_TESTS "Build the C++ tests" OFF)
 set(PLAIT_SANITIZE "" CACHE STRING "What -fsanitize= gets, such as address,undefined or thread")
 

@@ -30,6 +30,7 @@ bench: setup-dev
 
 test: setup-dev
 	.venv/build/plait_tests --gtest_brief=1
+	.venv/build/plait_adaptor_tests --gtest_brief=1
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 	@$(MAKE) --no-print-directory sanitize
 

@@ -19,7 +19,8 @@ run() { if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi; }
 
 mkdir -p "$home"
 echo "==> Building with -fsanitize=$sanitizers"
-quietly cmake -S . -B "$home" -G Ninja -DPLAIT_TRAIN=OFF -DPLAIT_TESTS=ON -DPLAIT_SANITIZE="$sanitizers"
+quietly cmake -S . -B "$home" -G Ninja -DPLAIT_TRAIN=OFF -DPLAIT_ADAPTORS=OFF -DPLAIT_TESTS=ON \
+  -DPLAIT_SANITIZE="$sanitizers"
 quietly cmake --build "$home" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 run "$home/plait_tests" "$@"
 

@@ -30,6 +30,12 @@ declare -A packages=(
   [ip]='iproute2 iproute iproute2'
   [nft]='nftables nftables nftables'
   [mpi]='libopenmpi-dev,openmpi-bin openmpi-devel openmpi'
+  [opencl]='ocl-icd-opencl-dev,pocl-opencl-icd ocl-icd-devel,pocl opencl-headers,ocl-icd,pocl'
+  [hip]='libamdhip64-dev - -'
+  [gloo]='libgloo-dev - -'
+  [ucx]='libucx-dev ucx-devel openucx'
+  [verbs]='libibverbs-dev rdma-core-devel rdma-core'
+  [hwloc]='libhwloc-dev hwloc-devel hwloc'
   [python]='python3 python3 python'
 )
 
@@ -101,6 +107,14 @@ check_system() {
     PATH=$PATH:/usr/sbin has ip || missing+=(ip)
     PATH=$PATH:/usr/sbin has nft || missing+=(nft)
     find_mpi >/dev/null || missing+=(mpi)
+    { has_header CL/cl.h && [[ -e /etc/OpenCL/vendors/pocl.icd ]]; } || missing+=(opencl)
+    has_header ucp/api/ucp.h || missing+=(ucx)
+    has_header infiniband/verbs.h || missing+=(verbs)
+    has_header hwloc.h || missing+=(hwloc)
+    if has apt-get; then # The others have no such packages.
+      has_header hip/hip_runtime_api.h || missing+=(hip)
+      has_header gloo/allreduce.h || missing+=(gloo)
+    fi
   fi
   [[ -e $("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
     missing+=(headers)

@@ -1,4 +1,5 @@
-target_sources(plait_comm PRIVATE arena.cpp error.cpp gaps.cpp origin.cpp settings.cpp)
+target_sources(plait_comm PRIVATE arena.cpp error.cpp gaps.cpp origin.cpp settings.cpp
+                                  shared_object.cpp)
 
 if(PLAIT_TRAIN)
   find_path(XXHASH_INCLUDE_DIR xxhash.h)

@@ -21,18 +21,14 @@ namespace {
 
 // What a rank knows of its own place.
 struct Seat {
-  std::string net = "auto";
   int cluster = 0;
-  int interfaces = 1;
   std::string processor;
   std::set<int> cores;
 
   static Seat own(const Group& group);
 
-  bool shares_memory() const { return net != "tcp" && net != "udp"; }
-
   std::string text() const {
-    std::string text = concat(net, ' ', cluster, ' ', interfaces, ' ', std::quoted(processor));
+    std::string text = concat(cluster, ' ', std::quoted(processor));
     for (const int core : cores) {
       text += concat(' ', core);
     }
@@ -42,7 +38,7 @@ struct Seat {
   static Seat parse(const std::string& text) {
     Seat seat;
     std::istringstream fields(text);
-    fields >> seat.net >> seat.cluster >> seat.interfaces >> std::quoted(seat.processor);
+    fields >> seat.cluster >> std::quoted(seat.processor);
     for (int core = 0; fields >> core;) {
       seat.cores.insert(core);
     }
@@ -69,13 +65,9 @@ int cluster_of(int job_rank) {
 }
 
 Seat Seat::own(const Group& group) {
-  const auto named = text_setting(kInterfaceSetting);
-  Seat seat{
-      .net = choice_setting("PLAIT_NET", {"auto", "shm", "tcp", "udp", "shm+udp"}).value_or("auto"),
-      .cluster = cluster_of(group.job_rank(group.rank)),
-      .interfaces = named ? static_cast<int>(names_in(*named).size()) : 1,
-      .processor = processor_name(),
-      .cores = {}};
+  Seat seat{.cluster = cluster_of(group.job_rank(group.rank)),
+            .processor = processor_name(),
+            .cores = {}};
   cpu_set_t allowed;
   CPU_ZERO(&allowed);
   sched_getaffinity(0, sizeof(allowed), &allowed);
@@ -143,15 +135,13 @@ Wiring Fabric::survey(Rendezvous& rendezvous) {
   for (const auto& text : rendezvous.step("seat", [&] { return Seat::own(group_).text(); })) {
     seats.push_back(Seat::parse(text));
   }
-  Wiring wiring;
+  const Wiring wiring = Wiring::agree(rendezvous, nullptr);
   std::vector<int> firsts;                                        // Each host's first rank.
   std::map<std::string, std::pair<int, std::set<int>>> machines;  // Their ranks and cores.
   for (int rank = 0; rank < group_.ranks; ++rank) {
     const Seat& seat = seats[rank];
-    wiring.is_udp |= seat.net.ends_with("udp");
-    wiring.interfaces.push_back(seat.interfaces);
     const auto host = std::ranges::find_if(firsts, [&](int first) {
-      return seat.shares_memory() && seats[first].shares_memory() &&
+      return wiring.shares_memory[rank] && wiring.shares_memory[first] &&
              seat.cluster == seats[first].cluster &&
              processes_[rank].shares_host_with(processes_[first]);
     });
@@ -163,7 +153,7 @@ Wiring Fabric::survey(Rendezvous& rendezvous) {
     ++ranks;
     cores.insert(seat.cores.begin(), seat.cores.end());
   }
-  if (firsts.size() > 1 && std::ranges::count(seats, "shm", &Seat::net) > 0) {
+  if (firsts.size() > 1 && wiring.is_one_host) {
     rendezvous.refuse<UsageError>(
         concat("PLAIT_NET=shm joins the ranks of one host, container and cluster, but ",
                group_.name(0), " is on ", processes_[0].host, " and ", group_.name(firsts[1]),
@@ -176,9 +166,8 @@ Wiring Fabric::survey(Rendezvous& rendezvous) {
   signature_ = concat("ranks ", describe_hosts(topology_), "; machines ", machines.size(),
                       "; ranks per core ", std::setprecision(2), ranks_per_core_, "; ",
                       seats.front().processor);
-  if (firsts.size() > 1 && wiring.needs_relay()) {
-    signature_ += concat("; ", wiring.is_udp ? "udp" : "tcp", " on ",
-                         std::ranges::max(wiring.interfaces), " interfaces");
+  if (const std::string net = wiring.description(); firsts.size() > 1 && !net.empty()) {
+    signature_ += "; " + net;
   }
   return wiring;
 }

@@ -14,6 +14,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "base/settings.h"
 #include "comm/net/socket.h"
 
 namespace plait::comm {
@@ -149,6 +150,15 @@ std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scop
           ". This host has ", describe(all), ". Bring one up, or set ", kInterfaceSetting,
           " to the name or address to use.");
   return chosen;
+}
+
+InterfaceWish InterfaceWish::of_setting() { return {text_setting(kInterfaceSetting)}; }
+
+InterfaceWish InterfaceWish::near(const std::string& /*pci*/) { return of_setting(); }
+
+std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scope scope,
+                                         const InterfaceWish& wish) {
+  return choose_interfaces(all, scope, wish.named);
 }
 
 std::vector<Endpoint> order_offers(std::vector<OfferedEndpoint> offers,

@@ -40,6 +40,18 @@ std::vector<std::string> names_in(const std::string& setting);
 std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scope scope,
                                          const std::optional<std::string>& setting);
 
+/// Which interfaces a rank wants.
+struct InterfaceWish {
+  static InterfaceWish of_setting();
+  /// Of a rank whose device has that PCI address, which may be empty.
+  static InterfaceWish near(const std::string& pci);
+
+  std::optional<std::string> named;  ///< As PLAIT_INTERFACE lists them.
+};
+
+std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scope scope,
+                                         const InterfaceWish& wish);
+
 /// Where a rank listens.
 struct OfferedEndpoint {
   Endpoint endpoint;

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/settings.h"
 #include "comm/net/handshake.h"
 
 namespace plait::comm {
@@ -177,8 +176,7 @@ Links connect_links(Rendezvous& rendezvous, const std::vector<int>& peers, const
     Listing listing{group.rank == 0 ? Token::random() : Token{}};
     if (!peers.empty()) {
       interfaces = list_interfaces();
-      doorway.emplace(choose_interfaces(interfaces, scope_of(rendezvous.processes()),
-                                        text_setting(kInterfaceSetting)),
+      doorway.emplace(choose_interfaces(interfaces, scope_of(rendezvous.processes()), wiring.wish),
                       kMostOffers);
       listing.offers = own = doorway->offers();
       require(std::ssize(own) >= named, "connect", "Can listen on only ", own.size(), " of the ",

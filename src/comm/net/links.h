@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "comm/net/socket.h"
+#include "comm/net/wiring.h"
 #include "comm/rendezvous.h"
 #include "comm/transport.h"
 
@@ -12,18 +13,6 @@ namespace plait::comm {
 
 /// The connections to one peer, indexed by Channel: the lanes, then control.
 using Link = std::array<Socket, kLanes + 1>;
-
-/// What the group's settings ask of the network. The same on every rank.
-struct Wiring {
-  bool is_udp = false;
-  /// How many interfaces each rank has named, and at least 1. It may be empty if none has more.
-  std::vector<int> interfaces = {};
-
-  int interfaces_of(int rank) const { return interfaces.empty() ? 1 : interfaces.at(rank); }
-  bool needs_relay() const {
-    return is_udp || std::ranges::any_of(interfaces, [](int count) { return count > 1; });
-  }
-};
 
 /// By rank, for each of `peers`, as many links as the one of the two with more interfaces has. The
 /// i-th joins their i-th interfaces, counted in a circle. Those for a relay have only their first

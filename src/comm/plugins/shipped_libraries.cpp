@@ -1,0 +1,7 @@
+#include "comm/plugins/shipped.h"
+
+namespace plait::comm {
+
+std::span<const Shipped> shipped_libraries() { return {}; }
+
+}  // namespace plait::comm
