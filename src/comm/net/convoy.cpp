@@ -95,7 +95,15 @@ unsigned Convoy::held_up() const {
 }
 
 Clock::time_point Convoy::deadline() const {
-  return is_gone_ ? Clock::time_point::max() : std::min(gone_at_, courier_.deadline());
+  if (is_gone_) {
+    return Clock::time_point::max();
+  }
+  for (size_t index = 0; index < links_.size(); ++index) {
+    if (!courier_.is_abandoned(index) && courier_.rail(index).watch().revents != 0) {
+      return {};
+    }
+  }
+  return std::min(gone_at_, courier_.deadline());
 }
 
 void Convoy::serve(std::span<const pollfd> polled) {
@@ -107,6 +115,7 @@ void Convoy::serve(std::span<const pollfd> polled) {
   bool has_more = false;
   // Every rail, so that a thread which overslept takes no answer that is waiting for a loss.
   for (size_t index = 0; index < links_.size(); ++index) {
+    const bool was_used = !courier_.is_abandoned(index);
     try {
       has_more |= courier_.receive(index, now);
     } catch (const Error& error) {
@@ -115,6 +124,11 @@ void Convoy::serve(std::span<const pollfd> polled) {
     }
     if (polled[2 * index + 1].revents != 0) {
       check_lifeline(index, now);
+    }
+    if (was_used && gone_at_ == Clock::time_point::max()) {
+      if (const auto failure = courier_.rail(index).failure(); failure && !failure->empty()) {
+        give_up(index, *failure);
+      }
     }
     has_rail |= !courier_.is_abandoned(index);
   }
@@ -142,10 +156,13 @@ void Convoy::check_lifeline(size_t index, Clock::time_point now) {
     gone_at_ = std::min(gone_at_, now + kLastWords);
     return;
   }
+  give_up(index, std::generic_category().message(moved.error) + '.');
+}
+
+void Convoy::give_up(size_t index, const std::string& reason) {
   courier_.abandon(index);
-  link.is_dead = true;
-  notify("network", concat("The ", link.name,
-                           " is given up: ", std::generic_category().message(moved.error), '.'));
+  links_[index].is_dead = true;
+  notify("network", concat("The ", links_[index].name, " is given up: ", reason));
 }
 
 // A frozen peer is silent on all links, so only answers on others tell against one: a first, and

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/net/courier.h"
+#include "comm/net/socket.h"
 
 namespace plait::comm {
 
@@ -59,6 +60,7 @@ class Convoy {
   };
 
   void check_lifeline(size_t index, Clock::time_point now);
+  void give_up(size_t index, const std::string& reason);
   void judge(size_t index, Clock::time_point now);
   bool has_ended(size_t channel);
   bool is_ready(size_t channel);

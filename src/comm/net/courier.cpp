@@ -41,7 +41,7 @@ bool Courier::receive(size_t rail, Clock::time_point now) {
   for (int count = 1; !track.is_abandoned; ++count) {
     const auto packet = track.rail->receive();
     if (!packet) {
-      track.is_abandoned = track.rail->has_failed();
+      track.is_abandoned = track.rail->failure().has_value();
       break;
     }
     take(track, *packet, now);

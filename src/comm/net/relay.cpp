@@ -8,37 +8,6 @@
 #include "base/error.h"
 
 namespace plait::comm {
-namespace {
-
-using Routes = std::map<int, std::vector<Route>>;
-
-Routes routes_over(std::vector<std::vector<Link>>& links, const Rendezvous& rendezvous, bool is_udp,
-                   Clock::time_point deadline) {
-  Routes routes;
-  std::vector<UdpOffer> offers;
-  for (int peer = 0; std::cmp_less(peer, links.size()); ++peer) {
-    for (Link& link : links[peer]) {
-      link.back().keep_alive(silence_limit(rendezvous.timeout()));
-      if (is_udp) {
-        offers.emplace_back(std::move(link.front()));
-      }
-      routes[peer].push_back(
-          {is_udp ? nullptr : tcp_rail(std::move(link.front())), std::move(link.back())});
-    }
-  }
-  for (auto offer = offers.begin(); auto& [peer, own] : routes) {
-    for (Route& route : own) {
-      route.rail = is_udp ? std::move(*offer++).take(deadline) : std::move(route.rail);
-      if (!route.rail) {
-        fail<PeerLost>("connect", "Lost ", rendezvous.group().name(peer),
-                       " before it gave its UDP port. Look at that rank's output.");
-      }
-    }
-  }
-  return routes;
-}
-
-}  // namespace
 
 class Relay::End final : public Pipe {
  public:
@@ -97,34 +66,40 @@ class Relay::End final : public Pipe {
   size_t channel_;
 };
 
-std::unique_ptr<Relay> Relay::connect(Rendezvous& rendezvous, const std::vector<int>& peers,
-                                      const Wiring& wiring) {
-  auto links = connect_links(rendezvous, peers, wiring);
-  std::unique_ptr<Relay> relay;
-  rendezvous.step("rails", [&] {
-    const auto deadline = deadline_after(rendezvous.timeout() / 4 * 3);
-    relay = std::make_unique<Relay>(rendezvous.group(),
-                                    routes_over(links, rendezvous, wiring.is_udp, deadline));
-    relay->await_links(rendezvous.group(), deadline);
-    return "";
-  });
-  return relay;
-}
-
-Relay::Relay(const Group& group, Routes routes) {
-  for (auto& [peer, own] : routes) {
-    convoys_.try_emplace(peer, std::move(own), group.name(peer));
+Relay::Relay(Rendezvous& rendezvous, const std::vector<int>& peers, const Wiring& wiring)
+    : network_(wiring.network) {
+  auto junctions = connect_junctions(rendezvous, peers, wiring, network_);
+  try {
+    rendezvous.step("rails", [&] {
+      for (auto& [peer, own] : junctions) {
+        std::vector<Route> routes;
+        for (Junction& junction : own) {
+          routes.push_back({std::move(junction.packets), std::move(junction.lifeline)});
+        }
+        convoys_.try_emplace(peer, std::move(routes), rendezvous.group().name(peer));
+      }
+      junctions.clear();
+      thread_ = std::thread([this] { serve(); });
+      await_links(rendezvous.group(), deadline_after(rendezvous.timeout() / 4 * 3));
+      return "";
+    });
+  } catch (...) {
+    stop();
+    throw;
   }
-  thread_ = std::thread([this] { serve(); });
 }
 
-Relay::~Relay() {
+Relay::~Relay() { stop(); }
+
+void Relay::stop() {
   {
     const std::scoped_lock lock(mutex_);
     is_stopping_ = true;
   }
   work_.ring();
-  thread_.join();
+  if (thread_.joinable()) {
+    thread_.join();
+  }
 }
 
 std::unique_ptr<Pipe> Relay::pipe(int peer, Channel channel) {

@@ -6,19 +6,16 @@
 #include <thread>
 
 #include "comm/net/convoy.h"
-#include "comm/net/links.h"
+#include "comm/net/junction.h"
 
 namespace plait::comm {
 
-/// Makes pipes to each peer out of several TCP connections, or of UDP. Its thread acknowledges and
-/// retransmits while the rank is busy.
+/// Makes pipes to each peer out of a network's links. Its thread acknowledges and retransmits
+/// while the rank is busy.
 class Relay {
  public:
   /// Every rank of the group calls it. Returns once each link has carried a packet.
-  static std::unique_ptr<Relay> connect(Rendezvous& rendezvous, const std::vector<int>& peers,
-                                        const Wiring& wiring);
-
-  Relay(const Group& group, std::map<int, std::vector<Route>> routes);
+  Relay(Rendezvous& rendezvous, const std::vector<int>& peers, const Wiring& wiring);
   ~Relay();
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
@@ -30,9 +27,11 @@ class Relay {
   class End;
 
   void serve();
+  void stop();
   void await_links(const Group& group, Clock::time_point deadline);
 
   std::mutex mutex_;
+  Network network_;
   std::map<int, Convoy> convoys_;
   Clock::time_point wakes_at_ = Clock::time_point::min();
   bool is_stopping_ = false;

@@ -1,5 +1,6 @@
 #include "comm/net/socket.h"
 
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -157,6 +158,14 @@ Socket Socket::connect(const Endpoint& endpoint, Clock::time_point deadline,
   }
   errno = error;
   return error == 0 ? std::move(socket) : Socket();
+}
+
+Socket Socket::copy_of(int descriptor) {
+  Socket socket(Descriptor([&] { return fcntl(descriptor, F_DUPFD_CLOEXEC, 0); }));
+  if (!socket) {
+    fail_system_call("copy a socket");
+  }
+  return socket;
 }
 
 Socket Socket::accept() const {

@@ -59,6 +59,8 @@ class Socket final : public Pipe {
   /// Closed, with `errno` set, if `endpoint` cannot be reached by `deadline`.
   static Socket connect(const Endpoint& endpoint, Clock::time_point deadline,
                         const std::optional<Address>& source = {});
+  /// Another descriptor for a connected socket.
+  static Socket copy_of(int descriptor);
   /// Closed, with `errno` set, if nobody is waiting or the connection cannot be taken.
   Socket accept() const;
 

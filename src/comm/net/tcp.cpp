@@ -57,7 +57,7 @@ class TcpTransport final : public Transport {
     const auto since = Clock::now();
     std::vector<std::vector<Link>> links;
     if (wiring.needs_relay()) {
-      relay_ = Relay::connect(rendezvous, peers, wiring);
+      relay_ = std::make_unique<Relay>(rendezvous, peers, wiring);
     } else {
       links = connect_links(rendezvous, peers, wiring);
     }

@@ -25,7 +25,7 @@ class SimulatedRail final : public Rail {
 
   size_t longest_packet() const override { return 1400; }
   bool is_reliable() const override { return weather_.is_reliable; }
-  bool has_failed() const override { return false; }
+  std::optional<std::string> failure() const override { return std::nullopt; }
   pollfd watch() const override { return {}; }
 
   bool send(std::string_view packet) override {

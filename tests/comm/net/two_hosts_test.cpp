@@ -3,8 +3,7 @@
 #include <netdb.h>
 #include <sys/mount.h>
 
-#include <thread>
-
+#include "comm/net/notices.h"
 #include "comm/unique_id.h"
 #include "comm/values.h"
 
@@ -148,7 +147,7 @@ TEST_F(BetweenHosts, TheDefaultRouteAndThenASharedSubnetDecide) {
         hosts.ip(host, concat(is_six ? "-6" : "-4", " route add default dev stub"));
       }
       hosts.await_carrier("stub");
-      const auto chosen = choose_interfaces(list_interfaces(), Scope::kNetwork, {});
+      const auto chosen = choose_interfaces(list_interfaces(), Scope::kNetwork, std::nullopt);
       ASSERT_EQ(chosen.size(), 2);
       EXPECT_TRUE(chosen[0].name == "stub" && chosen[0].has_default_route);
       EXPECT_TRUE(chosen[1].prefix == (is_six ? 64 : 24) && !chosen[1].has_default_route);
@@ -270,39 +269,6 @@ TEST_F(OverLossyUdp, AFirewallThatDropsAllIsNamed) {
   });
 }
 
-// What ranks write to stderr. The process that makes this shows it if the test has failed, so that
-// a sanitizer's report is not lost.
-class Notices {
- public:
-  Notices() = default;
-  ~Notices() { std::cerr << (testing::Test::HasFailure() ? text() : ""); }
-  Notices(const Notices&) = delete;
-  Notices& operator=(const Notices&) = delete;
-
-  void capture() const { dup2(fileno(file_.get()), STDERR_FILENO); }
-  bool have(const std::string& words) const { return text().find(words) != std::string::npos; }
-
- private:
-  std::string text() const {
-    std::string text(1 << 16, '\0');
-    text.resize(std::max<ssize_t>(0, pread(fileno(file_.get()), text.data(), text.size(), 0)));
-    return text;
-  }
-
-  std::unique_ptr<FILE, int (*)(FILE*)> file_{tmpfile(), fclose};
-};
-
-void reduce_until_all_have_noticed(Communicator& peers, const Notices& notices,
-                                   const std::string& words) {
-  const auto start = Clock::now();
-  for (int32_t all = 0; all == 0; std::this_thread::sleep_for(20ms)) {
-    ASSERT_LT(Clock::now() - start, kPatience) << words;
-    check_all_reduce(peers, 50'001);
-    all = notices.have(words) ? 1 : 0;
-    peers.run(Task::all_reduce(&all, &all, 1, kInt, Reduction::kMin));
-  }
-}
-
 TEST_F(BetweenHosts, ALinkThatDiesIsNamedAndAnotherCarriesOn) {
   for (const char* protocol : {"tcp", "udp"}) {
     const Setting net("PLAIT_NET", protocol);
@@ -320,9 +286,10 @@ TEST_F(BetweenHosts, ALinkThatDiesIsNamedAndAnotherCarriesOn) {
           hosts.ip(1, "link set wire down");
         }
         const int peer = 1 - group.rank;
-        reduce_until_all_have_noticed(peers, notices,
+        notices.repeat_until_all_have(peers,
                                       concat("link from 10.7.0.", 1 + group.rank, " to rank ", peer,
-                                             " at 10.7.0.", 1 + peer, " has died"));
+                                             " at 10.7.0.", 1 + peer, " has died"),
+                                      [&] { check_all_reduce(peers, 50'001); });
         check_movements(peers, 300'007);
         EXPECT_FALSE(notices.have("10.8.0."));
       }).expect_success();
