@@ -22,7 +22,7 @@ std::string describe_preferences(const std::string& signature) {
   std::string text = choice_setting("PLAIT_ALGORITHM", names).value_or("auto");
   for (const auto& [collective, size_class, method] : load_choices(signature)) {
     text += concat(' ', static_cast<int>(collective), ' ', size_class, ' ',
-                   name_of(method.algorithm), ' ', method.burst);
+                   name_of(method.algorithm), ' ', method.burst, ' ', method.variant);
   }
   return text;
 }
@@ -46,7 +46,7 @@ Catalogue::Catalogue(const Fabric& fabric, Rendezvous& rendezvous) : fabric_(fab
     const auto collective = static_cast<Collective>(index);
     offered_[index] = collective >= Collective::kAllToAllV
                           ? std::vector{Algorithm::kDirect}
-                          : algorithms_for(collective, fabric.topology());
+                          : algorithms_for(collective, fabric.clusters());
   }
   const auto preferences = rendezvous.step("preferences", [&] {
     custom_ = CustomSchedules::of(fabric.group());
@@ -70,7 +70,8 @@ Catalogue::Catalogue(const Fabric& fabric, Rendezvous& rendezvous) : fabric_(fab
     is_custom_[index] = custom_.has(collective) && !(forced_ && offers(collective, *forced_));
   }
   int collective = 0;
-  for (Choice choice; fields >> collective >> choice.size_class >> name >> choice.method.burst;) {
+  for (Choice choice; fields >> collective >> choice.size_class >> name >> choice.method.burst >>
+                      choice.method.variant;) {
     choice.collective = static_cast<Collective>(collective);
     choice.method.algorithm = find_algorithm(name).value_or(Algorithm::kDirect);
     choices_.push_back(choice);
@@ -109,18 +110,34 @@ Method Catalogue::method_for(const Call& call) const {
       return method;
     }
   }
-  return cheapest(call, offered_.at(static_cast<size_t>(call.collective)));
+  return untuned(call);
 }
 
 Method Catalogue::modelled_method(const Call& call) const {
   const std::scoped_lock lock(mutex_);
-  return cheapest(call, offered_.at(static_cast<size_t>(call.collective)));
+  return untuned(call);
+}
+
+Method Catalogue::untuned(const Call& call) const {
+  Method method = cheapest(call, offered_.at(static_cast<size_t>(call.collective)));
+  method.variant = fabric_.has_libraries() && fabric_.clusters().is_one_host() ? 0 : kNoVariant;
+  return method;
+}
+
+std::set<int> Catalogue::variants() const {
+  const std::scoped_lock lock(mutex_);
+  std::set<int> variants = {0};
+  for (const Choice& choice : choices_) {
+    variants.insert(std::max(choice.method.variant, 0));
+  }
+  return variants;
 }
 
 // Prices the largest call of the size class, so that the answer depends on nothing finer.
 Method Catalogue::cheapest(const Call& call, const std::vector<Algorithm>& algorithms) const {
   // A burst should stay in a core's own cache, unless each one costs a system call or a turn.
-  const size_t burst = fabric_.topology().is_one_host() && fabric_.ranks_per_core() <= 1
+  const size_t burst = fabric_.topology().is_one_host() && fabric_.ranks_per_core() <= 1 &&
+                               !fabric_.has_libraries() && !fabric_.has_ipc()
                            ? Method{}.burst
                            : kLongestPayload;
   Method best{.algorithm = algorithms.front(), .burst = burst};
@@ -133,9 +150,9 @@ Method Catalogue::cheapest(const Call& call, const std::vector<Algorithm>& algor
   for (const Algorithm algorithm : algorithms) {
     auto& schedule = priced_[static_cast<size_t>(call.collective)][static_cast<size_t>(algorithm)];
     if (!schedule) {
-      schedule.emplace(generate(algorithm, call.collective, fabric_.topology(), 0));
+      schedule.emplace(generate(algorithm, call.collective, fabric_.clusters(), 0));
     }
-    const double seconds = simulate(*schedule, fabric_.topology(), costs_, count, widths, burst);
+    const double seconds = simulate(*schedule, fabric_.clusters(), costs_, count, widths, burst);
     if (seconds < least) {
       least = seconds;
       best.algorithm = algorithm;
@@ -147,19 +164,20 @@ Method Catalogue::cheapest(const Call& call, const std::vector<Algorithm>& algor
 Schedule Catalogue::schedule(Collective collective, Algorithm algorithm, int root) const {
   return algorithm == Algorithm::kCustom
              ? custom_.for_root(collective, root)
-             : generate(algorithm, collective, fabric_.topology(), root);
+             : generate(algorithm, collective, fabric_.clusters(), root);
 }
 
-const Plan& Catalogue::plan(Collective collective, Algorithm algorithm, int root) {
-  auto& by_root = plans_[static_cast<size_t>(collective)][static_cast<size_t>(algorithm)];
-  if (std::cmp_greater_equal(root, by_root.size())) {
-    by_root.resize(root + 1);
+const Plan& Catalogue::plan(Collective collective, Algorithm algorithm, int root, Help help) {
+  auto& known = plans_[static_cast<size_t>(collective)][static_cast<size_t>(algorithm)];
+  const size_t index = static_cast<size_t>(root) * kHelps + static_cast<size_t>(help);
+  if (index >= known.size()) {
+    known.resize(index + 1);
   }
-  if (!by_root[root]) {
-    by_root[root] =
-        std::make_unique<Plan>(Verified(schedule(collective, algorithm, root)), fabric_);
+  if (!known[index]) {
+    known[index] =
+        std::make_unique<Plan>(Verified(schedule(collective, algorithm, root)), fabric_, help);
   }
-  return *by_root[root];
+  return *known[index];
 }
 
 }  // namespace plait::comm

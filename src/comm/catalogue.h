@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "comm/custom.h"
@@ -28,6 +29,8 @@ class Catalogue {
     return is_custom_[static_cast<size_t>(collective)];
   }
   Schedule schedule(Collective collective, Algorithm algorithm, int root) const;
+  /// Those of the cluster's library that calls may use.
+  std::set<int> variants() const;
 
   /// These four are for any thread. The last throws a UsageError unless `method` can play `call`.
   Method method_for(const Call& call) const;
@@ -44,7 +47,7 @@ class Catalogue {
     }
     return *method;
   }
-  const Plan& plan(Collective collective, Algorithm algorithm, int root);
+  const Plan& plan(Collective collective, Algorithm algorithm, int root, Help help);
 
  private:
   static constexpr int kSizeClasses = 52;
@@ -60,6 +63,7 @@ class Catalogue {
   }
 
   bool offers(Collective collective, Algorithm algorithm) const;
+  Method untuned(const Call& call) const;
   Method cheapest(const Call& call, const std::vector<Algorithm>& algorithms) const;
 
   const Fabric& fabric_;
@@ -75,7 +79,8 @@ class Catalogue {
 
   // By size class, then by `widens`.
   ByCollective<std::array<std::array<std::optional<Method>, 2>, kSizeClasses>> methods_;
-  ByCollective<std::array<std::vector<std::unique_ptr<Plan>>, kAlgorithms + 1>> plans_;  // By root.
+  // By root, then by help.
+  ByCollective<std::array<std::vector<std::unique_ptr<Plan>>, kAlgorithms + 1>> plans_;
 };
 
 }  // namespace plait::comm

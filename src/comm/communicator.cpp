@@ -14,9 +14,9 @@ namespace {
 
 constexpr int kMostRanks = 1024;
 
-std::unique_ptr<Communicator> meet(const Meeting& meeting, Duration timeout) {
+std::unique_ptr<Communicator> meet(const Meeting& meeting, Duration timeout, const Fabric& parent) {
   const auto store = open_store(meeting.id, meeting.group, timeout);
-  return std::make_unique<Communicator>(*store, meeting.group, timeout);
+  return std::make_unique<Communicator>(*store, meeting.group, timeout, parent.equipment());
 }
 
 void check_timeout(Duration timeout) {
@@ -27,13 +27,17 @@ void check_timeout(Duration timeout) {
 }  // namespace
 
 struct Communicator::Parts {
-  explicit Parts(Rendezvous& rendezvous)
-      : fabric(rendezvous),
+  Parts(Rendezvous& rendezvous, Equipment equipment)
+      : fabric(rendezvous, std::move(equipment)),
         catalogue(fabric, rendezvous),
-        engine(fabric, catalogue, regions, rendezvous.timeout()) {}
+        libraries(fabric),
+        engine(fabric, catalogue, regions, libraries, rendezvous.timeout()) {}
 
   void check_task(const Task& task) const {
     check(task, fabric.group().rank, fabric.group().ranks);
+    if (task.on_device && fabric.staging() == nullptr) {
+      fail<UsageError>(name_of(task.call.collective), "The communicator has no device.");
+    }
     if (task.method) {
       catalogue.check(task.call, *task.method);
     }
@@ -45,18 +49,48 @@ struct Communicator::Parts {
   Fabric fabric;
   Catalogue catalogue;
   Regions regions;
+  Libraries libraries;
   Engine engine;
 };
 
-Communicator::Communicator(KeyValueStore& store, const Group& group, Duration timeout) {
+Communicator::Communicator(KeyValueStore& store, const Group& group, Duration timeout,
+                           Equipment equipment) {
   require(group.ranks <= kMostRanks, "connect", "A communicator joins at most ", kMostRanks,
           " ranks, not ", group.ranks, '.');
   require(0 <= group.rank && group.rank < group.ranks, "connect", "There is no rank ", group.rank,
           " among ", group.ranks, " ranks. Number them from 0.");
   check_timeout(timeout);
   Rendezvous rendezvous(store, group, timeout);
-  parts_ = std::make_unique<Parts>(rendezvous);
+  parts_ = std::make_unique<Parts>(rendezvous, std::move(equipment));
   run(Task::barrier());  // Keeps the store's host alive until every rank is done with it.
+  for (const int variant : parts_->catalogue.variants()) {
+    join_library(variant);
+  }
+}
+
+void Communicator::join_library(int variant) {
+  parts_->libraries.join(variant, timeout(), [&](const std::function<std::string()>& action) {
+    return gather_answers(parts_->engine, group(), "connect", action);
+  });
+}
+
+std::vector<int> Communicator::join_variants() {
+  std::vector<int> joined;
+  uint64_t known = clusters().is_one_host() ? parts_->libraries.variants().size() : 0;
+  if (has_libraries()) {
+    run(Task::all_reduce(&known, &known, 1, DataType::kUInt64, Reduction::kMin));
+  }
+  for (int variant = 0; std::cmp_less(variant, known); ++variant) {
+    try {
+      join_library(variant);
+      joined.push_back(variant);
+    } catch (const UsageError& error) {
+      if (rank() == 0) {
+        notify("tuning", concat("Variant ", variant, " is left out. ", error.message()));
+      }
+    }
+  }
+  return joined;
 }
 
 Communicator::~Communicator() {
@@ -67,11 +101,32 @@ Communicator::~Communicator() {
 
 const Group& Communicator::group() const { return parts_->fabric.group(); }
 const Topology& Communicator::topology() const { return parts_->fabric.topology(); }
+const Topology& Communicator::clusters() const { return parts_->fabric.clusters(); }
+
+std::shared_ptr<Device> Communicator::device() const {
+  const Staging* const staging = parts_->fabric.staging();
+  return staging != nullptr ? staging->device() : nullptr;
+}
+
+void Communicator::adopt(const std::shared_ptr<Device>& device) {
+  parts_->fabric.adopt(device, timeout());
+}
+
+uint64_t Communicator::staged_bytes() const {
+  const Staging* const staging = parts_->fabric.staging();
+  return staging != nullptr ? staging->staged_bytes() : 0;
+}
+
+bool Communicator::has_libraries() const { return parts_->fabric.has_libraries(); }
+uint64_t Communicator::library_calls() const { return parts_->libraries.uses; }
 Duration Communicator::timeout() const { return parts_->engine.timeout; }
 
 void Communicator::set_timeout(Duration timeout) {
   check_timeout(timeout);
   parts_->engine.timeout = timeout;
+  if (Staging* const staging = parts_->fabric.staging()) {
+    staging->timeout = timeout;
+  }
 }
 
 int Communicator::run(const Task& task, const std::optional<Duration>& timeout) {
@@ -156,7 +211,7 @@ std::shared_ptr<void> Communicator::share(std::string_view operation,
 
 std::unique_ptr<Communicator> Communicator::split(int colour, int key) {
   auto meeting = agree_on_split(parts_->engine, parts_->fabric, colour, key);
-  return meeting ? meet(*meeting, timeout()) : nullptr;
+  return meeting ? meet(*meeting, timeout(), parts_->fabric) : nullptr;
 }
 
 std::unique_ptr<Communicator> Communicator::shrink(const std::vector<int>& excluded) {
@@ -165,7 +220,7 @@ std::unique_ptr<Communicator> Communicator::shrink(const std::vector<int>& exclu
             member, ". Exclude ranks from 0 to ", ranks() - 1, ", other than the caller's own.");
   }
   parts_->engine.abort("The communicator was shrunk. Use the new one.");
-  return meet(agree_on_survivors(parts_->fabric, excluded, timeout()), timeout());
+  return meet(agree_on_survivors(parts_->fabric, excluded, timeout()), timeout(), parts_->fabric);
 }
 
 void Communicator::abort() { parts_->engine.abort("The communicator was aborted."); }

@@ -10,6 +10,7 @@
 #include "comm/bootstrap.h"
 #include "comm/request.h"
 #include "comm/schedule/simulator.h"
+#include "comm/seat.h"
 #include "comm/task.h"
 #include "comm/window.h"
 
@@ -17,7 +18,7 @@ namespace plait::comm {
 
 class Region;
 
-/// Collectives, sends and receives on host memory. Any thread may call any function.
+/// Collectives, sends and receives on host or device memory. Any thread may call any function.
 ///
 /// Every rank starts the same collectives in the same order, and they run in that order. Sends and
 /// receives run beside them and beside each other. A blocking call runs on the caller's thread;
@@ -29,7 +30,8 @@ class Region;
 class Communicator {
  public:
   /// Returns once every rank has joined. `store` is not used afterwards.
-  Communicator(KeyValueStore& store, const Group& group, Duration timeout);
+  Communicator(KeyValueStore& store, const Group& group, Duration timeout,
+               Equipment equipment = {});
   /// Leaves the group. Work that has not finished is aborted.
   ~Communicator();
   Communicator(const Communicator&) = delete;
@@ -40,6 +42,21 @@ class Communicator {
   const Group& group() const;
   /// Ranks of one host share memory; the others are reached over TCP.
   const Topology& topology() const;
+  /// The two levels of its schedules.
+  const Topology& clusters() const;
+
+  /// That of the tasks `on_device`. Null if there is none.
+  std::shared_ptr<Device> device() const;
+  /// For a communicator that was made without one. Its data is all staged through the host.
+  void adopt(const std::shared_ptr<Device>& device);
+  /// Copied between the device and the host so far.
+  uint64_t staged_bytes() const;
+  /// Whether any cluster uses a library, and how many collectives this rank's has served.
+  bool has_libraries() const;
+  uint64_t library_calls() const;
+  /// A collective, while no work is under way. In a group that is one cluster, joins each variant
+  /// of its library that can be, and returns their numbers.
+  std::vector<int> join_variants();
 
   /// How long a call waits while nothing moves.
   Duration timeout() const;
@@ -101,6 +118,7 @@ class Communicator {
 
  private:
   struct Parts;
+  void join_library(int variant);
   std::shared_ptr<void> share(std::string_view operation,
                               const std::function<std::shared_ptr<Region>()>& create);
 

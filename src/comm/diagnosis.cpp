@@ -106,7 +106,8 @@ class Census {
     if (status.completed >= collective.number) {
       return false;
     }
-    if (status.failure || status.as_of == Clock::time_point::max()) {
+    if (status.failure || status.as_of == Clock::time_point::max() ||
+        (collective.is_stuck_in_library && std::ranges::count(fabric_.members(), peer) > 0)) {
       return true;
     }
     if (collective.awaited == peer) {
@@ -280,6 +281,11 @@ std::optional<Failure> find_casualty(const Fabric& fabric) {
 }
 
 Failure explain_timeout(const Fabric& fabric, const Stall& stall, Duration timeout) {
+  if (!stall.collective && stall.transfers.empty()) {
+    return {Failure::Kind::kOwn,
+            concat("Waited ", in_seconds(timeout), " for the work before a call on its stream. ",
+                   "Look for a kernel that hangs there, or raise the timeout.")};
+  }
   Census census(fabric);
   census.refresh();
   return {Failure::Kind::kTimeout,

@@ -35,6 +35,7 @@ struct Stall {
     Call call;
     uint64_t number = 0;
     std::optional<int> awaited;  ///< The peer whose message it needs next.
+    bool is_stuck_in_library = false;
   };
 
   std::optional<Collective> collective;

@@ -55,41 +55,48 @@ class Engine::Pause {
     }
     const auto now = Clock::now();
     if (tries_ == spins + 1) {
-      start_ = now;
+      start_ = examine_at_ = now;
     }
     const auto spent = now - start_;
-    if (spent >= kSuspicious) {
+    const bool polls = engine_.awaits_readiness_ || engine_.runner_.polls();
+    if (spent >= kSuspicious && now >= examine_at_) {
+      examine_at_ = polls ? now + std::min(spent / 2, kLongestSleep) : now;
       engine_.examine(std::chrono::floor<Duration>(spent));
       if (engine_.moved_meanwhile_) {
         return true;
       }
     }
-    if (spent < kYielding || (tries_ < spins + 8 && spent < kSuspicious)) {
+    if (spent < (polls ? kPolling : kYielding) || (tries_ < spins + 8 && spent < kSuspicious)) {
       sched_yield();
     } else if (now < deadline) {
-      engine_.sleep(std::min({spent / 2 + Clock::duration(100us), kLongestSleep, deadline - now}));
+      const Clock::duration rest = polls ? Clock::duration(20us) : spent / 2 + 100us;
+      engine_.sleep(std::min({rest, kLongestSleep, deadline - now}));
     }
     return now < deadline;
   }
 
  private:
   static constexpr Clock::duration kYielding = 200us;
+  // A library may move data only while it is asked, and neither it nor a device wakes a sleeper.
+  static constexpr Clock::duration kPolling = 20ms;
   static constexpr Clock::duration kSuspicious = 2ms;
   static constexpr Clock::duration kLongestSleep = 10ms;
 
   Engine& engine_;
   uint64_t tries_ = 0;
   Clock::time_point start_;
+  Clock::time_point examine_at_;
 };
 
-Engine::Engine(const Fabric& fabric, Catalogue& catalogue, const Regions& regions, Duration timeout)
+Engine::Engine(const Fabric& fabric, Catalogue& catalogue, const Regions& regions,
+               Libraries& libraries, Duration timeout)
     : timeout(timeout),
       fabric_(fabric),
       regions_(regions),
       crowded_(fabric.ranks_per_core() > 1),
       has_far_peers_(!fabric.topology().is_one_host()),
       wake_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
-      runner_(fabric, catalogue, regions),
+      runner_(fabric, catalogue, regions, libraries),
       mailbox_(fabric) {
   if (wake_ < 0) {
     fail("connect", "Could not open an eventfd: ", system_error_text(),
@@ -316,14 +323,16 @@ void Engine::admit() {
 }
 
 bool Engine::advance_requests() {
-  bool moved = mailbox_.is_busy() && mailbox_.advance();
+  awaits_readiness_ = false;
+  bool moved = !held_.empty() && begin_transfers();
+  moved |= mailbox_.is_busy() && mailbox_.advance();
   while (!mailbox_.finished().empty()) {
     Request& request = *mailbox_.finished().front();
     mailbox_.finished().pop_front();
     finish_task(request);
     moved = true;
   }
-  if (runner_.is_busy() || direct_timeout_ || queue_.empty()) {
+  if (runner_.is_busy() || direct_timeout_ || queue_.empty() || !is_ready(*queue_.front())) {
     return moved;
   }
   Request& request = *queue_.front();
@@ -346,13 +355,23 @@ bool Engine::advance_requests() {
   return true;
 }
 
+bool Engine::is_ready(Request& request) {
+  auto& ask = request.options_.is_ready;
+  if (ask && ask()) {
+    ask = nullptr;
+  }
+  awaits_readiness_ |= static_cast<bool>(ask);
+  return !ask;
+}
+
 // Sends and receives begin in the order of their requests, and at once unless a hook that must
 // follow earlier collectives has yet to run.
-void Engine::begin_transfers() {
+bool Engine::begin_transfers() {
+  const size_t held = held_.size();
   while (!held_.empty()) {
     Request& request = *held_.front();
-    if (request.options_.before && has_collectives(request.tasks_)) {
-      return;
+    if ((request.options_.before && has_collectives(request.tasks_)) || !is_ready(request)) {
+      break;
     }
     held_.pop_front();
     run_once(request.options_.before);
@@ -365,6 +384,7 @@ void Engine::begin_transfers() {
       complete(request);
     }
   }
+  return held_.size() < held;
 }
 
 void Engine::finish_task(Request& request) {
@@ -374,6 +394,8 @@ void Engine::finish_task(Request& request) {
 }
 
 void Engine::complete(Request& request) {
+  awaits_readiness_ = false;
+  request.options_.is_ready = nullptr;
   request.options_.before = nullptr;
   if (const auto after = std::exchange(request.options_.after, nullptr)) {
     after(request);
@@ -466,6 +488,9 @@ void Engine::fail_all(std::exception_ptr failure) {
   }
   runner_.abandon();
   mailbox_.abandon();
+  if (Staging* const staging = fabric_.staging()) {
+    staging->abandon();
+  }
   queue_.clear();
   held_.clear();
   queue_runs_ = false;

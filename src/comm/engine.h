@@ -22,7 +22,8 @@ namespace plait::comm {
 /// blocking call never changes threads; a worker drives the started work that nobody waits for.
 class Engine {
  public:
-  Engine(const Fabric& fabric, Catalogue& catalogue, const Regions& regions, Duration timeout);
+  Engine(const Fabric& fabric, Catalogue& catalogue, const Regions& regions, Libraries& libraries,
+         Duration timeout);
   ~Engine();
 
   /// As in Communicator, given tasks that have been checked.
@@ -61,7 +62,8 @@ class Engine {
   bool try_again() { return moved_meanwhile_ = advance(); }
   void admit();
   bool advance_requests();
-  void begin_transfers();
+  bool is_ready(Request& request);
+  bool begin_transfers();
   void finish_task(Request& request);
   void complete(Request& request);
   void sleep(std::chrono::nanoseconds limit);
@@ -94,11 +96,12 @@ class Engine {
   Runner runner_;
   Mailbox mailbox_;
   std::exception_ptr known_failure_;
-  Requests active_;               // Admitted and not done.
-  std::deque<Request*> queue_;    // Those with collectives still to run. The first may be running.
-  bool queue_runs_ = false;       // Whether it is.
-  std::deque<Request*> held_;     // Those whose sends and receives have not begun.
-  bool moved_meanwhile_ = false;  // In a last try before a sleep or a verdict.
+  Requests active_;             // Admitted and not done.
+  std::deque<Request*> queue_;  // Those with collectives still to run. The first may be running.
+  bool queue_runs_ = false;     // Whether it is.
+  std::deque<Request*> held_;   // Those whose sends and receives have not begun.
+  bool awaits_readiness_ = false;
+  bool moved_meanwhile_ = false;            // In a last try before a sleep or a verdict.
   std::optional<Duration> direct_timeout_;  // Set while a call runs without a request.
   // While only sends and receives move: since when, and when the collective was last examined.
   std::optional<Clock::time_point> still_since_;

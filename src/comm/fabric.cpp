@@ -1,82 +1,38 @@
 #include "comm/fabric.h"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <charconv>
 #include <iomanip>
 #include <map>
 #include <set>
-#include <sstream>
 #include <utility>
 
 #include "base/error.h"
-#include "base/settings.h"
-#include "comm/net/interfaces.h"
+#include "comm/device/ipc.h"
 #include "comm/net/shared_memory.h"
 #include "comm/net/tcp.h"
+#include "comm/schedule/shape.h"
 
 namespace plait::comm {
 namespace {
 
-// What a rank knows of its own place.
-struct Seat {
-  int cluster = 0;
-  std::string processor;
-  std::set<int> cores;
-
-  static Seat own(const Group& group);
-
-  std::string text() const {
-    std::string text = concat(cluster, ' ', std::quoted(processor));
-    for (const int core : cores) {
-      text += concat(' ', core);
+// Numbers the classes of ranks in the order of their first members.
+template <class Together>
+Topology partition(int ranks, const Together& are_together) {
+  Topology topology;
+  std::vector<int> firsts;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto found =
+        std::ranges::find_if(firsts, [&](int first) { return are_together(rank, first); });
+    topology.host_of.push_back(static_cast<int>(found - firsts.begin()));
+    if (found == firsts.end()) {
+      firsts.push_back(rank);
     }
-    return text;
   }
-
-  static Seat parse(const std::string& text) {
-    Seat seat;
-    std::istringstream fields(text);
-    fields >> seat.cluster >> std::quoted(seat.processor);
-    for (int core = 0; fields >> core;) {
-      seat.cores.insert(core);
-    }
-    return seat;
-  }
-};
-
-int cluster_of(int job_rank) {
-  const auto setting = text_setting("PLAIT_CLUSTERS");
-  if (!setting) {
-    return 0;
-  }
-  std::vector<int> clusters;
-  std::istringstream fields(*setting);
-  for (std::string field; std::getline(fields >> std::ws, field, ',');) {
-    const char* end = field.data() + field.find_last_not_of(' ') + 1;
-    const auto [stop, error] = std::from_chars(field.data(), end, clusters.emplace_back());
-    require(error == std::errc() && stop == end, "settings", "PLAIT_CLUSTERS=", *setting,
-            " holds \"", field, "\". Give a whole number for each rank, as in 0,0,1.");
-  }
-  require(std::cmp_less(job_rank, clusters.size()), "settings", "PLAIT_CLUSTERS=", *setting,
-          " has no number for rank ", job_rank, ". Give one for each rank of the job.");
-  return clusters[job_rank];
+  return topology;
 }
 
-Seat Seat::own(const Group& group) {
-  Seat seat{.cluster = cluster_of(group.job_rank(group.rank)),
-            .processor = processor_name(),
-            .cores = {}};
-  cpu_set_t allowed;
-  CPU_ZERO(&allowed);
-  sched_getaffinity(0, sizeof(allowed), &allowed);
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed)) {
-      seat.cores.insert(core);
-    }
-  }
-  return seat;
+std::vector<int> ranks_with(const Topology& topology, int rank) {
+  return schedules::hosts_of(topology)[topology.host_of[rank]];
 }
 
 // Equal neighbours are counted: 4, 4, 4, 2 gives "3x4+2".
@@ -96,13 +52,91 @@ std::string describe_hosts(const Topology& topology) {
 
 }  // namespace
 
-Fabric::Fabric(Rendezvous& rendezvous)
-    : group_(rendezvous.group()), processes_(rendezvous.processes()), routes_(group_.ranks) {
-  const Wiring wiring = survey(rendezvous);
-  std::vector<int> near;
+Fabric::Fabric(Rendezvous& rendezvous, Equipment equipment)
+    : group_(rendezvous.group()),
+      processes_(rendezvous.processes()),
+      equipment_(std::move(equipment)),
+      routes_(group_.ranks) {
+  std::vector<Seat> seats;
+  const auto describe_seat = [&] {
+    if (equipment_.device) {
+      adopt(equipment_.device, rendezvous.timeout());
+    }
+    return Seat::own(group_, equipment_).text();
+  };
+  for (const auto& text : rendezvous.step("seat", describe_seat)) {
+    seats.push_back(Seat::parse(text));
+  }
+  const Wiring wiring = Wiring::agree(rendezvous, equipment_.device);
+  find_hosts(rendezvous, seats, wiring);
+  find_clusters(seats);
+  connect(rendezvous, seats, wiring);
+}
+
+Fabric::~Fabric() {
+  while (!transports_.empty()) {  // Last first, since the first may hold the journal.
+    transports_.pop_back();
+  }
+}
+
+void Fabric::find_hosts(Rendezvous& rendezvous, const std::vector<Seat>& seats,
+                        const Wiring& wiring) {
+  topology_ = partition(group_.ranks, [&](int rank, int other) {
+    return wiring.shares_memory[rank] && wiring.shares_memory[other] &&
+           seats[rank].shares_cluster_with(seats[other]) &&
+           processes_[rank].shares_host_with(processes_[other]);
+  });
+  if (!topology_.is_one_host() && wiring.is_one_host) {
+    const int apart = schedules::hosts_of(topology_)[1].front();
+    rendezvous.refuse<UsageError>(
+        concat("PLAIT_NET=shm joins the ranks of one host, container and cluster, but ",
+               group_.name(0), " is on ", processes_[0].host, " and ", group_.name(apart),
+               " is apart from it, on ", processes_[apart].host, ". Unset PLAIT_NET."));
+  }
+  std::map<std::string, std::pair<int, std::set<int>>> machines;  // Their ranks and cores.
+  for (int rank = 0; rank < group_.ranks; ++rank) {
+    auto& [ranks, cores] = machines[processes_[rank].domain];
+    ++ranks;
+    cores.insert(seats[rank].cores.begin(), seats[rank].cores.end());
+  }
+  for (const auto& [domain, machine] : machines) {
+    ranks_per_core_ =
+        std::max(ranks_per_core_, machine.first / std::max<double>(1, machine.second.size()));
+  }
+  signature_ = concat("ranks ", describe_hosts(topology_), "; machines ", machines.size(),
+                      "; ranks per core ", std::setprecision(2), ranks_per_core_, "; ",
+                      seats.front().processor);
+  if (const std::string net = wiring.description(); !topology_.is_one_host() && !net.empty()) {
+    signature_ += "; " + net;
+  }
+}
+
+void Fabric::find_clusters(const std::vector<Seat>& seats) {
+  clusters_ = partition(group_.ranks, [&](int rank, int other) {
+    return seats[rank].library.empty() ? topology_.host_of[rank] == topology_.host_of[other]
+                                       : seats[rank].shares_cluster_with(seats[other]);
+  });
+  members_ = ranks_with(clusters_, group_.rank);
+  std::string names;
+  for (const std::vector<int>& cluster : schedules::hosts_of(clusters_)) {
+    const std::string& name = seats[cluster.front()].library;
+    const bool is_used = !name.empty() && cluster.size() > 1;
+    has_libraries_ |= is_used;
+    names += concat(names.empty() ? "" : ", ", is_used ? name : kOwnLibrary, ' ', cluster.size());
+    if (is_used && cluster == members_) {
+      library_ = library_choice(group_, equipment_);
+    }
+  }
+  signature_ += has_libraries_ ? "; " + names : "";
+}
+
+void Fabric::connect(Rendezvous& rendezvous, const std::vector<Seat>& seats, const Wiring& wiring) {
+  const std::vector<int> near = ranks_with(topology_, group_.rank);
   std::vector<int> far;
   for (int rank = 0; rank < group_.ranks; ++rank) {
-    (topology_.host_of[rank] == topology_.host_of[group_.rank] ? near : far).push_back(rank);
+    if (!std::ranges::binary_search(near, rank)) {
+      far.push_back(rank);
+    }
   }
   const auto add = [&](std::unique_ptr<Transport> transport, const std::vector<int>& peers) {
     for (const int peer : peers) {
@@ -110,7 +144,17 @@ Fabric::Fabric(Rendezvous& rendezvous)
     }
     transports_.push_back(std::move(transport));
   };
-  if (auto link = connect_shared_memory(rendezvous, near); link.transport) {
+  auto link = connect_shared_memory(rendezvous, near);
+  if (std::ranges::any_of(seats, &Seat::has_ipc)) {
+    // A process cannot open its own handles.
+    std::set<int> pids;
+    has_ipc_ = near.size() > 1 && std::ranges::all_of(near, [&](int rank) {
+                 return seats[rank].has_ipc && pids.insert(processes_[rank].pid).second;
+               });
+    link.transport = add_device_ipc(std::move(link.transport), rendezvous, near,
+                                    has_ipc_ ? equipment_.device.get() : nullptr);
+  }
+  if (link.transport) {
     journal_ = link.journal;
     add(std::move(link.transport), near);
   } else {
@@ -124,52 +168,23 @@ Fabric::Fabric(Rendezvous& rendezvous)
   }
 }
 
-Fabric::~Fabric() {
-  while (!transports_.empty()) {  // Last first, since the first may hold the journal.
-    transports_.pop_back();
+void Fabric::adopt(const std::shared_ptr<Device>& device, Duration timeout) {
+  const std::scoped_lock lock(adoption_);
+  if (!owned_staging_) {
+    owned_staging_ = std::make_unique<Staging>(device, timeout);
+    staging_ = owned_staging_.get();
   }
+  require(staging()->device() == device, "device", "This group serves ",
+          staging()->device()->name(), ", not ", device->name(), ". Give each rank one device.");
 }
 
-Wiring Fabric::survey(Rendezvous& rendezvous) {
-  std::vector<Seat> seats;
-  for (const auto& text : rendezvous.step("seat", [&] { return Seat::own(group_).text(); })) {
-    seats.push_back(Seat::parse(text));
+void Fabric::copy(const Source& from, const Target& to, size_t bytes) const {
+  if (from.on_device || to.on_device) {
+    staging()->copy(from, to, bytes);
+    staging()->finish();
+  } else {
+    copy_bytes(from.data, to, bytes);
   }
-  const Wiring wiring = Wiring::agree(rendezvous, nullptr);
-  std::vector<int> firsts;                                        // Each host's first rank.
-  std::map<std::string, std::pair<int, std::set<int>>> machines;  // Their ranks and cores.
-  for (int rank = 0; rank < group_.ranks; ++rank) {
-    const Seat& seat = seats[rank];
-    const auto host = std::ranges::find_if(firsts, [&](int first) {
-      return wiring.shares_memory[rank] && wiring.shares_memory[first] &&
-             seat.cluster == seats[first].cluster &&
-             processes_[rank].shares_host_with(processes_[first]);
-    });
-    topology_.host_of.push_back(static_cast<int>(host - firsts.begin()));
-    if (host == firsts.end()) {
-      firsts.push_back(rank);
-    }
-    auto& [ranks, cores] = machines[processes_[rank].domain];
-    ++ranks;
-    cores.insert(seat.cores.begin(), seat.cores.end());
-  }
-  if (firsts.size() > 1 && wiring.is_one_host) {
-    rendezvous.refuse<UsageError>(
-        concat("PLAIT_NET=shm joins the ranks of one host, container and cluster, but ",
-               group_.name(0), " is on ", processes_[0].host, " and ", group_.name(firsts[1]),
-               " is apart from it, on ", processes_[firsts[1]].host, ". Unset PLAIT_NET."));
-  }
-  for (const auto& [domain, machine] : machines) {
-    ranks_per_core_ =
-        std::max(ranks_per_core_, machine.first / std::max<double>(1, machine.second.size()));
-  }
-  signature_ = concat("ranks ", describe_hosts(topology_), "; machines ", machines.size(),
-                      "; ranks per core ", std::setprecision(2), ranks_per_core_, "; ",
-                      seats.front().processor);
-  if (const std::string net = wiring.description(); firsts.size() > 1 && !net.empty()) {
-    signature_ += "; " + net;
-  }
-  return wiring;
 }
 
 Status Fabric::status(int rank) const {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 namespace plait::comm {
 namespace {
@@ -13,6 +12,10 @@ constexpr int kTurn = 4;
 constexpr uint32_t kNoSignal = kSignals;
 
 size_t bytes_of(const Call& call) { return call.count * size_of(call.type); }
+
+Target output_of(const Task& receive, size_t offset) {
+  return {.data = static_cast<std::byte*>(receive.output) + offset, .on_device = receive.on_device};
+}
 
 bool is_from(const Task& receive, int peer) {
   return receive.call.root == peer || receive.call.root == kAnyRank;
@@ -84,19 +87,30 @@ bool Mailbox::send_to(int peer) {
     sends.pop_front();
     return true;
   }
-  const size_t bytes = std::min(kLongestFragment, bytes_of(task.call) - send.done);
+  const size_t left = bytes_of(task.call) - send.done;
+  const bool stays_on_device =
+      task.on_device && left > 0 && (to_self || fabric_.to(peer).reaches_devices());
+  const size_t bytes = std::min(stays_on_device ? kLongestPayload : kLongestFragment, left);
   Header header{task.call, static_cast<uint32_t>(task.tag), static_cast<uint32_t>(bytes)};
   if (task.call.collective == Collective::kPut) {  // Each fragment says where it lands.
     header.call.count = task.place + send.done;
     header.label = send.done + bytes == bytes_of(task.call) ? header.label : kNoSignal;
   }
-  const std::byte* payload = static_cast<const std::byte*>(task.input) + send.done;
+  const Source payload = {.data = static_cast<const std::byte*>(task.input) + send.done,
+                          .on_device = task.on_device};
   if (to_self) {
     accept(peer, header, payload);
-  } else if (fabric_.to(peer).reserve(kLane, {&peer, 1}, bytes) != nullptr) {
-    fabric_.to(peer).post(kLane, {&peer, 1}, header, payload);
   } else {
-    return false;
+    Transport& transport = fabric_.to(peer);
+    std::byte* const room = stays_on_device ? transport.reserve_on_device(kLane, {&peer, 1}, bytes)
+                                            : transport.reserve(kLane, {&peer, 1}, bytes);
+    if (room == nullptr) {
+      return false;
+    }
+    if (task.on_device) {
+      fabric_.copy(payload, {.data = room, .on_device = stays_on_device}, bytes);
+    }
+    transport.post(kLane, {&peer, 1}, header, task.on_device ? room : payload.data);
   }
   send.done += bytes;
   send.posted = send.done == bytes_of(task.call);
@@ -116,7 +130,7 @@ bool Mailbox::receive_from(int peer) {
   }
   const Message message = fabric_.to(peer).peek(kLane, peer);
   if (message) {
-    accept(peer, *message.header, message.payload);
+    accept(peer, *message.header, {.data = message.payload, .on_device = message.on_device});
     fabric_.to(peer).release(kLane, peer);
   }
   return static_cast<bool>(message);
@@ -139,9 +153,9 @@ void Mailbox::accept_put(int peer, const Header& header, const std::byte* payloa
   }
 }
 
-void Mailbox::accept(int peer, const Header& header, const std::byte* payload) {
+void Mailbox::accept(int peer, const Header& header, const Source& payload) {
   if (header.call.collective == Collective::kPut) {
-    return accept_put(peer, header, payload);
+    return accept_put(peer, header, payload.data);
   }
   auto& arriving = peers_[peer].arriving;
   if (!arriving && header.call.is_valid()) {
@@ -160,10 +174,10 @@ void Mailbox::accept(int peer, const Header& header, const std::byte* payload) {
   }
   const auto arrival = *arriving;
   if (arrival->receive.task == nullptr) {
-    arrival->kept.insert(arrival->kept.end(), payload, payload + header.bytes);
-  } else if (header.bytes > 0) {
-    std::memcpy(static_cast<std::byte*>(arrival->receive.task->output) + arrival->arrived, payload,
-                header.bytes);
+    arrival->kept.resize(arrival->arrived + header.bytes);
+    fabric_.copy(payload, {arrival->kept.data() + arrival->arrived}, header.bytes);
+  } else {
+    fabric_.copy(payload, output_of(*arrival->receive.task, arrival->arrived), header.bytes);
   }
   arrival->arrived += header.bytes;
   if (arrival->arrived == bytes_of(arrival->call)) {
@@ -178,7 +192,7 @@ void Mailbox::deliver(Arrivals::iterator arrival, const Transfer& receive) {
     throw Disagreement(fabric_.group(), call, arrival->peer, arrival->call);
   }
   call.root = arrival->peer;
-  std::ranges::copy(arrival->kept, static_cast<std::byte*>(receive.task->output));
+  fabric_.copy({arrival->kept.data()}, output_of(*receive.task, 0), arrival->kept.size());
   arrival->kept = std::vector<std::byte>();
   arrival->receive = receive;
 }

@@ -65,7 +65,7 @@ class Mailbox {
 
   bool send_to(int peer);
   bool receive_from(int peer);
-  void accept(int peer, const Header& header, const std::byte* payload);
+  void accept(int peer, const Header& header, const Source& payload);
   void accept_put(int peer, const Header& header, const std::byte* payload);
   void deliver(Arrivals::iterator arrival, const Transfer& receive);
   void settle(Arrivals::iterator arrival);

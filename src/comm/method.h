@@ -7,10 +7,16 @@
 
 namespace plait::comm {
 
+inline constexpr int kNoVariant = -1;
+inline constexpr int kLastVariant = 64;
+
 /// One way to play a collective.
 struct Method {
   Algorithm algorithm = Algorithm::kDirect;
   size_t burst = size_t{128} << 10;  ///< About how many bytes a rank sends in a tick.
+  /// In a group that is one cluster: the variant of its library that takes the whole call, if it
+  /// can.
+  int variant = kNoVariant;
 
   bool operator==(const Method&) const = default;
 };

@@ -27,18 +27,31 @@ Plan::Move bind(const Step& step, const Fabric& fabric) {
 
 }  // namespace
 
-Plan::Plan(const Verified& schedule, const Fabric& fabric)
+Plan::Plan(const Verified& schedule, const Fabric& fabric, Help help)
     : outline{schedule->name, schedule->collective, schedule->root, schedule->chunks},
       pipeline(Pipeline::of(schedule, fabric.topology())) {
-  for (const Step& step : schedule->steps[fabric.group().rank]) {
-    moves.push_back(bind(step, fabric));
+  moves = bind_all(schedule->steps[fabric.group().rank], fabric);
+  if (help != Help::kNone) {
+    Rerouted rerouted(schedule, fabric, scratch_chunks, help == Help::kMessagesAndSums);
+    helped_moves = bind_all(rerouted.steps, fabric);
+    errands = std::move(rerouted.errands);
+  }
+}
+
+std::vector<Plan::Move> Plan::bind_all(const std::vector<Step>& steps, const Fabric& fabric) {
+  std::vector<Move> bound;
+  for (const Step& step : steps) {
+    bound.push_back(bind(step, fabric));
     rounds = step.round + 1;
-    for (const Operand& target : step.to) {
-      if (target.place == Place::kScratch && !target.chunks.empty()) {
-        scratch_chunks = std::max(scratch_chunks, std::ranges::max(target.chunks) + 1);
+    for (const auto* operands : {&step.from, &step.to}) {
+      for (const Operand& operand : *operands) {
+        if (operand.place == Place::kScratch && !operand.chunks.empty()) {
+          scratch_chunks = std::max(scratch_chunks, std::ranges::max(operand.chunks) + 1);
+        }
       }
     }
   }
+  return bound;
 }
 
 }  // namespace plait::comm

@@ -12,13 +12,15 @@ namespace plait::comm {
 struct Source {
   const std::byte* data = nullptr;
   bool wide = false;
-  bool scaled = false;  ///< Multiplied by the factor as it is read.
+  bool scaled = false;     ///< Multiplied by the factor as it is read.
+  bool on_device = false;  ///< Only Staging takes such runs.
 };
 
 struct Target {
   std::byte* data = nullptr;
   bool wide = false;
   bool streamed = false;  ///< Too far from its next use to be worth a place in the caches.
+  bool on_device = false;
 };
 
 struct Operands {

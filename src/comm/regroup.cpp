@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <sstream>
 #include <utility>
 
@@ -79,24 +78,35 @@ std::string await_list(const Fabric& fabric, int first, Duration timeout) {
 std::vector<std::string> gather_answers(Engine& engine, const Group& group,
                                         std::string_view operation,
                                         const std::function<std::string()>& action) {
-  struct Answer {
+  // Most answers are short, and take one call.
+  struct Start {
+    uint32_t bytes;
     bool failed;
-    std::array<char, 511> text;
+    std::array<char, 507> text;
   };
-  std::vector<Answer> answers(group.ranks);
-  Answer& own = answers[group.rank];
+  std::vector<Start> starts(group.ranks);
+  Start& own = starts[group.rank];
+  std::string answer;
   try {
-    action().copy(own.text.data(), own.text.size() - 1);
+    answer = action();
   } catch (const Error& error) {
     own.failed = true;
-    error.message().copy(own.text.data(), own.text.size() - 1);
+    answer = error.message();
   }
-  Task task = Task::all_gather(&own, answers.data(), sizeof(Answer), DataType::kUInt8);
-  engine.run(task, {});
+  own.bytes = answer.size();
+  answer.copy(own.text.data(), own.text.size());
+  engine.run(Task::all_gather(&own, starts.data(), sizeof(Start), DataType::kUInt8), {});
+  const size_t longest = std::ranges::max(starts, {}, &Start::bytes).bytes;
+  std::string all;
+  if (longest > own.text.size()) {
+    answer.resize(longest);
+    all.resize(longest * group.ranks);
+    engine.run(Task::all_gather(answer.data(), all.data(), longest, DataType::kUInt8), {});
+  }
   std::vector<std::string> texts;
   for (int rank = 0; rank < group.ranks; ++rank) {
-    const auto& [failed, text] = answers[rank];
-    texts.emplace_back(text.data(), strnlen(text.data(), text.size()));
+    const auto& [bytes, failed, text] = starts[rank];
+    texts.emplace_back(all.empty() ? text.data() : &all[rank * longest], bytes);
     require(!failed, operation, "On ", group.name(rank), ": ", texts.back());
   }
   return texts;

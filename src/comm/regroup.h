@@ -10,8 +10,8 @@
 
 namespace plait::comm {
 
-/// A collective. Returns what `action` returned on each rank, a few hundred bytes at most. If it
-/// throws an Error on any rank, all throw a UsageError with its text.
+/// A collective. Returns what `action` returned on each rank. If it throws
+/// an Error on any rank, all throw a UsageError with its text.
 std::vector<std::string> gather_answers(Engine& engine, const Group& group,
                                         std::string_view operation,
                                         const std::function<std::string()>& action);

@@ -17,6 +17,8 @@ class Request;
 /// the communicator. What they throw fails it.
 struct RequestOptions {
   std::optional<Duration> timeout = {};  ///< Instead of the communicator's.
+  /// Asked until it says yes. Nothing starts until then, nor does later work of the same kind.
+  std::function<bool()> is_ready = {};
   /// Runs before any of the tasks and, if one is a collective, after all earlier collectives.
   std::function<void()> before = {};
   /// Runs once, when the tasks have finished or failed, just before the request is done.

@@ -4,26 +4,32 @@
 
 namespace plait::comm {
 
-Runner::Runner(const Fabric& fabric, Catalogue& catalogue, const Regions& regions)
+Runner::Runner(const Fabric& fabric, Catalogue& catalogue, const Regions& regions,
+               Libraries& libraries)
     : fabric_(fabric),
       catalogue_(catalogue),
       executor_(fabric),
       express_(fabric),
       zero_copy_(regions, fabric.group()),
+      libraries_(libraries),
+      huddle_(fabric),
+      delegation_(fabric),
       made_(fabric.group().ranks),
       taken_(fabric.group().ranks),
       exchange_(Task::all_to_all(made_.data(), taken_.data(), sizeof(Offer), DataType::kUInt8)),
       barrier_(Task::barrier()) {
   const auto& hosts = fabric.topology().host_of;
   for (int peer = 0; peer < fabric.group().ranks; ++peer) {
-    if (hosts[peer] != hosts[fabric.group().rank]) {
-      far_peers_.push_back(peer);
+    if (hosts[peer] != hosts[fabric.group().rank] ||
+        (fabric.has_ipc() && peer != fabric.group().rank)) {
+      flushed_peers_.push_back(peer);
     }
   }
 }
 
 void Runner::begin(const Task& task) {
   task_ = &task;
+  library_ = nullptr;
   number_ = fabric_.journal().enter(task.call);
   if (task.call.collective == Collective::kAllToAllV ||
       (zero_copy_.may_serve(task) && !catalogue_.is_custom(task.call.collective))) {
@@ -72,31 +78,77 @@ void Runner::take_offers() {
   }
 }
 
-void Runner::play_schedule() {
-  play(Phase::kSchedule, *task_,
-       task_->method ? *task_->method : catalogue_.remembered_method(task_->call));
+const Method& Runner::method() {
+  return task_->method ? *task_->method : catalogue_.remembered_method(task_->call);
 }
 
 // The messages of every phase bear the call's own heading, so they all show whether ranks agree.
-void Runner::play(Phase phase, const Task& task, const Method& method) {
+Header Runner::heading() const {
+  return {.call = task_->call, .label = static_cast<uint32_t>(number_)};
+}
+
+void Runner::play_schedule() {
+  const Library* const library = libraries_.find(0);
+  if (library == nullptr || task_->call.collective == Collective::kBarrier) {
+    return play(Phase::kSchedule, *task_, method());
+  }
+  phase_ = Phase::kHuddle;
+  huddle_.begin(heading(),
+                {.has_native_buffers = task_->on_device == library->takes_device_memory(),
+                 .is_out_of_place = task_->input != task_->output});
+}
+
+void Runner::enter_library() {
+  const Call& call = task_->call;
+  const auto [is_native, is_out_of_place] = huddle_.facts();
+  if (!is_native && libraries_.find(0)->takes_device_memory()) {
+    return play(Phase::kSchedule, *task_, method());
+  }
+  ++libraries_.uses;
+  library_ = is_native ? libraries_.find(method().variant) : nullptr;
+  if (library_ != nullptr && delegation_.begin(*task_, *library_, is_out_of_place)) {
+    phase_ = Phase::kDelegated;
+    return;
+  }
+  library_ = libraries_.find(0);
+  const Widths widths = widths_of(call);
+  const auto reduction = is_native && reduces(call.collective) && widths.wide == widths.narrow
+                             ? reduction_for_library(call)
+                             : std::nullopt;
+  const bool sums = reduction && library_->supports(PLAIT_REDUCE, call.type, *reduction);
+  play(Phase::kSchedule, *task_, method(), sums ? Help::kMessagesAndSums : Help::kMessages);
+}
+
+void Runner::play(Phase phase, const Task& task, const Method& method, Help help) {
   const Call& call = task.call;
-  const Header heading{.call = task_->call, .label = static_cast<uint32_t>(number_)};
   phase_ = phase;
-  by_express_ = method.algorithm == Algorithm::kDirect && express_.serves(call);
+  by_express_ = method.algorithm == Algorithm::kDirect && express_.serves(call) &&
+                help == Help::kNone && !task.on_device && !fabric_.has_ipc();
   if (by_express_) {
-    express_.begin(task, heading);
+    express_.begin(task, heading());
     return;
   }
   const Collective played =
       call.collective == Collective::kAllToAllV ? Collective::kAllToAll : call.collective;
-  executor_.begin(catalogue_.plan(played, method.algorithm, call.root), task, widths_of(call),
-                  method.burst, heading);
+  executor_.begin(catalogue_.plan(played, method.algorithm, call.root, help), task, widths_of(call),
+                  method.burst, heading(), help == Help::kNone ? nullptr : library_);
 }
 
 bool Runner::advance() {
   bool moved = false;
-  if (phase_ == Phase::kStranded) {
+  if (phase_ == Phase::kStranded || (phase_ == Phase::kDelegated && !delegation_.advance())) {
     return false;
+  }
+  if (phase_ == Phase::kHuddle) {
+    moved = huddle_.advance();
+    if (huddle_.is_done()) {
+      enter_library();
+    }
+    return moved;
+  }
+  if (phase_ == Phase::kDelegated) {
+    phase_ = Phase::kFlush;
+    moved = true;
   }
   if (phase_ != Phase::kFlush) {
     moved = by_express_ ? express_.advance() : executor_.advance();
@@ -121,21 +173,29 @@ bool Runner::advance() {
 }
 
 bool Runner::is_flushed() const {
-  return std::ranges::all_of(
-      far_peers_, [&](int peer) { return fabric_.to(peer).is_flushed(Lane::kCollective, peer); });
+  return std::ranges::all_of(flushed_peers_, [&](int peer) {
+    return fabric_.to(peer).is_flushed(Lane::kCollective, peer);
+  });
 }
 
 void Runner::describe(Stall& stall) const {
   if (is_busy()) {
     stall.collective = {.call = task_->call,
                         .number = number_,
-                        .awaited = by_express_ ? express_.awaited() : executor_.awaited()};
+                        .awaited = phase_ == Phase::kHuddle      ? huddle_.awaited()
+                                   : phase_ == Phase::kDelegated ? std::nullopt
+                                   : by_express_                 ? express_.awaited()
+                                                                 : executor_.awaited(),
+                        .is_stuck_in_library = library_ != nullptr && library_->is_stuck()};
   }
 }
 
 void Runner::abandon() {
   phase_ = Phase::kIdle;
   zero_copy_.decline();
+  if (library_ != nullptr) {
+    library_->abandon();
+  }
 }
 
 }  // namespace plait::comm

@@ -31,6 +31,7 @@ struct Task {
   std::vector<Portion> received = {};  ///< and where each rank's data lands.
   std::optional<Method> method = {};   ///< Overrides the choice. Must be the same on every rank.
   uint64_t place = 0;                  ///< Where a put lands. Its `tag` is its signal.
+  bool on_device = false;  ///< Whether the buffers are memory of the communicator's device.
 
   static Task barrier() { return {}; }
   static Task send(const void* input, size_t count, DataType type, int peer, int tag = 0) {

@@ -26,6 +26,7 @@ struct Header {
 struct Message {
   const Header* header = nullptr;
   const std::byte* payload = nullptr;
+  bool on_device = false;
 
   explicit operator bool() const { return header != nullptr; }
 };
@@ -51,6 +52,13 @@ class Transport {
   /// It lasts until the next `reserve` or `post` on this transport, and need not be used. On the
   /// point-to-point lane there is one peer, and what other peers have not read does not matter.
   virtual std::byte* reserve(Lane lane, std::span<const int> peers, size_t bytes) = 0;
+  /// Whether it has the next, which gives up to `kLongestPayload` in the memory of this rank's
+  /// device. Only that room can then be posted, and peers may get such messages on any call.
+  virtual bool reaches_devices() const { return false; }
+  virtual std::byte* reserve_on_device(Lane /*lane*/, std::span<const int> /*peers*/,
+                                       size_t /*bytes*/) {
+    return nullptr;
+  }
   /// Whether that room is best written past the caches.
   virtual bool prefers_streaming() const { return false; }
   /// Follows a successful `reserve` with the same arguments. `payload` is that room or any other

@@ -7,8 +7,8 @@
 namespace plait::comm::api {
 namespace {
 
-/// Throws the first failure, but only once no part can touch its buffers.
-void wait_for(const plait_request& whole) {
+/// Returns the first failure, once no part can touch its buffers.
+std::exception_ptr outcome_of(const plait_request& whole) {
   std::exception_ptr first = whole.failure;
   for (const auto& [communicator, request] : whole.parts) {
     try {
@@ -20,17 +20,21 @@ void wait_for(const plait_request& whole) {
       first = first ? first : std::current_exception();
     }
   }
-  if (first) {
-    std::rethrow_exception(first);
+  return first;
+}
+
+void wait_for(const plait_request& whole) {
+  if (const auto failure = outcome_of(whole)) {
+    std::rethrow_exception(failure);
   }
 }
 
 }  // namespace
 
-void Batch::add(Communicator& communicator, Task task, int* source) {
-  auto share = std::ranges::find(shares_, &communicator, &Share::communicator);
+void Batch::add(plait_comm& comm, Task task, int* source) {
+  auto share = std::ranges::find(shares_, &comm, &Share::comm);
   if (share == shares_.end()) {
-    share = shares_.insert(share, {&communicator});
+    share = shares_.insert(share, {&comm});
   }
   if (source != nullptr) {
     share->sources.emplace_back(share->tasks.size(), source);
@@ -38,24 +42,49 @@ void Batch::add(Communicator& communicator, Task task, int* source) {
   share->tasks.push_back(std::move(task));
 }
 
+// Says whether every stream is held. Communicators may share one, so no hold precedes an event.
+bool Batch::order_on_streams(bool holds) {
+  std::vector<std::pair<Share*, void*>> ordered;
+  for (Share& share : shares_) {
+    if (void* const stream = share.comm->stream; stream != PLAIT_NO_STREAM) {
+      const auto device = share.comm->communicator->device();
+      device->record(share.ready = device->create_event(), stream);
+      ordered.emplace_back(&share, stream);
+    }
+  }
+  return std::ranges::all_of(ordered, [&](const auto& each) {
+    const auto& [share, stream] = each;
+    return holds && (share->gate = share->comm->communicator->device()->hold(stream)) != nullptr;
+  });
+}
+
 std::shared_ptr<Request> Batch::start(Share share) {
+  Communicator& communicator = *share.comm->communicator;
   RequestOptions options;
-  if (!share.sources.empty()) {
-    options.after = [sources = std::move(share.sources)](const Request& request) {
+  if (share.ready) {
+    options.is_ready = [device = communicator.device(), ready = std::move(share.ready)] {
+      return device->is_done(ready);
+    };
+  }
+  if (!share.sources.empty() || share.gate) {
+    options.after = [sources = std::move(share.sources),
+                     gate = std::move(share.gate)](const Request& request) {
       for (const auto& [index, source] : sources) {
         *source = request.source(index);
       }
     };
   }
-  return share.communicator->start(std::move(share.tasks), std::move(options));
+  return communicator.start(std::move(share.tasks), std::move(options));
 }
 
 void Batch::start(plait_request_t* request) && {
+  const bool may_return = order_on_streams(request != nullptr);
   auto whole = std::make_unique<plait_request>();
   whole->parts.reserve(shares_.size());
   try {
     for (Share& share : shares_) {
-      whole->parts.push_back({share.communicator, start(std::move(share))});
+      Communicator* const communicator = share.comm->communicator.get();
+      whole->parts.push_back({communicator, start(std::move(share))});
     }
   } catch (...) {
     if (whole->parts.empty()) {
@@ -64,6 +93,9 @@ void Batch::start(plait_request_t* request) && {
     whole->failure = std::current_exception();
   }
   if (request != nullptr) {
+    if (!may_return) {
+      outcome_of(*whole);
+    }
     *request = whole.release();
   } else {
     wait_for(*whole);

@@ -24,17 +24,20 @@ namespace plait::comm::api {
 class Batch {
  public:
   /// `source`, unless null, gets the rank that a receive took its data from.
-  void add(Communicator& communicator, Task task, int* source);
+  void add(plait_comm& comm, Task task, int* source);
   /// Waits for the tasks if `request` is null.
   void start(plait_request_t* request) &&;
 
  private:
   struct Share {
-    Communicator* communicator;
+    plait_comm* comm;
     std::vector<Task> tasks = {};
     std::vector<std::pair<size_t, int*>> sources = {};  // With each, the index of its task.
+    Device::Handle ready = {};                          // An event on the communicator's stream,
+    Device::Handle gate = {};                           // and what holds that after it.
   };
 
+  bool order_on_streams(bool holds);
   static std::shared_ptr<Request> start(Share share);
 
   std::vector<Share> shares_;

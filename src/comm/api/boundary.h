@@ -1,15 +1,29 @@
 // Where C meets C++: handles, checked arguments, and exceptions turned into statuses.
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string_view>
 
 #include "base/error.h"
 #include "comm/communicator.h"
-#include "plait/comm.h"
+#include "comm/device/staging.h"
+#include "plait/device.h"
 
 struct plait_comm {
   std::unique_ptr<plait::comm::Communicator> communicator;
+  bool has_device = communicator->device() != nullptr;
+  std::atomic<void*> stream = PLAIT_NO_STREAM;
+
+  bool has_stream() const { return has_device && stream != PLAIT_NO_STREAM; }
+};
+
+struct plait_device {
+  std::shared_ptr<plait::comm::Device> device;
+  std::mutex mutex = {};
+  std::optional<plait::comm::Staging> staging = {};
 };
 
 namespace plait::comm::api {

@@ -7,6 +7,7 @@
 
 #include "comm/api/boundary.h"
 #include "comm/api/open_group.h"
+#include "comm/numbering.h"
 
 namespace plait::comm::api {
 namespace {
@@ -14,9 +15,6 @@ namespace {
 /// A scaled sum is its factor's bits less this, the middle of the quiet NaNs. No number then comes
 /// within 2^50 of zero, which leaves that range to the constants.
 constexpr uint64_t kScaledSumBias = 0x7FFC'0000'0000'0000;
-
-static_assert(PLAIT_BFLOAT16 == static_cast<int>(DataType::kBFloat16));
-static_assert(PLAIT_AVERAGE == static_cast<int>(Reduction::kAverage));
 
 [[noreturn, gnu::cold]] void refuse_type(const char* operation, plait_type_t type) {
   fail<UsageError>(operation, "There is no type ", type, ". Use a constant such as PLAIT_FLOAT32.");
@@ -34,22 +32,16 @@ struct Arguments {
   const char* operation;
 
   DataType type(plait_type_t type) const {
-    if (type >= PLAIT_INT8 && type <= PLAIT_BFLOAT16) {
-      return static_cast<DataType>(type);
-    }
-    if (type != PLAIT_INT16 && type != PLAIT_BOOL) {
+    const auto known = type_numbered(type);
+    if (!known) {
       refuse_type(operation, type);
     }
-    return type == PLAIT_INT16 ? DataType::kInt16 : DataType::kBool;
+    return *known;
   }
 
   void set_reduction(Task& task, plait_reduction_t reduction) const {
-    if (reduction >= PLAIT_SUM && reduction <= PLAIT_AVERAGE) {
-      task.call.reduction = static_cast<Reduction>(reduction);
-    } else if (reduction >= PLAIT_AND && reduction <= PLAIT_XOR) {
-      task.call.reduction = reduction == PLAIT_AND  ? Reduction::kAnd
-                            : reduction == PLAIT_OR ? Reduction::kOr
-                                                    : Reduction::kXor;
+    if (const auto known = reduction_numbered(reduction); known && known != Reduction::kScaledSum) {
+      task.call.reduction = *known;
     } else {
       task.call.reduction = Reduction::kScaledSum;
       task.factor = std::bit_cast<double>(static_cast<uint64_t>(reduction) + kScaledSumBias);
@@ -70,10 +62,10 @@ struct Arguments {
   }
 };
 
-[[gnu::noinline]] void start_alone(Communicator& communicator, Task task, int* source,
+[[gnu::noinline]] void start_alone(plait_comm& comm, Task task, int* source,
                                    plait_request_t* request) {
   Batch batch;
-  batch.add(communicator, std::move(task), source);
+  batch.add(comm, std::move(task), source);
   std::move(batch).start(request);
 }
 
@@ -88,10 +80,11 @@ plait_status_t submit(const char* operation, plait_comm_t comm, plait_request_t*
   try {
     Communicator& communicator = communicator_of(comm, operation);
     Task task = describe(Arguments{operation});
+    task.on_device = comm->has_device;
     if (group != nullptr) {
-      group->add(operation, communicator, std::move(task), source, request);
-    } else if (request != nullptr) {
-      start_alone(communicator, std::move(task), source, request);
+      group->add(operation, *comm, std::move(task), source, request);
+    } else if (request != nullptr || comm->has_stream()) {
+      start_alone(*comm, std::move(task), source, request);
     } else if (const int peer = communicator.run(task); source != nullptr) {
       *source = peer;
     }

@@ -29,6 +29,19 @@ plait_comm_t handle_of(std::unique_ptr<Communicator> communicator) {
   return communicator ? new plait_comm{std::move(communicator)} : nullptr;
 }
 
+void join(plait_comm_t& result, int size, const char* id, int rank, int64_t timeout_ms,
+          Equipment equipment) {
+  constexpr std::string_view kOperation = "comm_init";
+  require_no_group(kOperation);
+  require(rank >= 0 && rank < size, kOperation, "There is no rank ", rank, " among ", size,
+          ". Ranks count from 0, and the size comes first.");
+  const size_t length = strnlen(&pointee(id, kOperation, "id"), PLAIT_UNIQUE_ID_BYTES);
+  const Duration timeout = duration_of(timeout_ms, kOperation, "timeout_ms");
+  const Group group = {.rank = rank, .ranks = size};
+  const auto store = open_store(std::string(id, length), group, timeout);
+  result = handle_of(std::make_unique<Communicator>(*store, group, timeout, std::move(equipment)));
+}
+
 }  // namespace
 
 plait_status_t plait_unique_id_create(char id[PLAIT_UNIQUE_ID_BYTES], plait_reach_t reach,
@@ -46,17 +59,15 @@ plait_status_t plait_unique_id_create(char id[PLAIT_UNIQUE_ID_BYTES], plait_reac
 
 plait_status_t plait_comm_init(plait_comm_t* comm, int size, const char* id, int rank,
                                int64_t timeout_ms) {
+  return status_of(
+      [&] { join(cleared(comm, "comm_init", "comm"), size, id, rank, timeout_ms, {}); });
+}
+
+plait_status_t plait_comm_init_on(plait_comm_t* comm, int size, const char* id, int rank,
+                                  int64_t timeout_ms, plait_device_t device) {
   return status_of([&] {
-    constexpr std::string_view kOperation = "comm_init";
-    plait_comm_t& result = cleared(comm, kOperation, "comm");
-    require_no_group(kOperation);
-    require(rank >= 0 && rank < size, kOperation, "There is no rank ", rank, " among ", size,
-            ". Ranks count from 0, and the size comes first.");
-    const size_t length = strnlen(&pointee(id, kOperation, "id"), PLAIT_UNIQUE_ID_BYTES);
-    const Duration timeout = duration_of(timeout_ms, kOperation, "timeout_ms");
-    const Group group = {.rank = rank, .ranks = size};
-    const auto store = open_store(std::string(id, length), group, timeout);
-    result = handle_of(std::make_unique<Communicator>(*store, group, timeout));
+    plait_comm_t& result = cleared(comm, "comm_init", "comm");
+    join(result, size, id, rank, timeout_ms, {pointee(device, "comm_init", "device").device});
   });
 }
 

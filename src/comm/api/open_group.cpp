@@ -52,11 +52,11 @@ void OpenGroup::end(plait_request_t* request) {
   std::move(batch).start(request);
 }
 
-void OpenGroup::add(std::string_view operation, Communicator& communicator, Task task, int* source,
+void OpenGroup::add(std::string_view operation, plait_comm& comm, Task task, int* source,
                     const plait_request_t* request) {
   require_no_request(operation, request);
-  check(task, communicator.rank(), communicator.ranks());
-  batch_.add(communicator, std::move(task), source);
+  check(task, comm.communicator->rank(), comm.communicator->ranks());
+  batch_.add(comm, std::move(task), source);
 }
 
 void OpenGroup::spoil() {

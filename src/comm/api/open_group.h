@@ -25,7 +25,7 @@ class OpenGroup {
   static void start();
   static void end(plait_request_t* request);
 
-  void add(std::string_view operation, Communicator& communicator, Task task, int* source,
+  void add(std::string_view operation, plait_comm& comm, Task task, int* source,
            const plait_request_t* request);
   /// The exception being handled will be the outcome of the whole group, unless it has one.
   void spoil();

@@ -115,7 +115,7 @@ Bench::Bench(Communicator& communicator, Sweep sweep)
   }
   for (const Collective collective : find_collectives(sweep_.collectives)) {
     const std::vector<Algorithm> known = is_tuned(collective)
-                                             ? algorithms_for(collective, communicator.topology())
+                                             ? algorithms_for(collective, communicator.clusters())
                                              : std::vector{Algorithm::kDirect};
     require(std::ranges::count(known, find_named_algorithm(*sweep_.algorithm)) > 0, "bench",
             name_of(collective), " has no algorithm ", *sweep_.algorithm, " on these ",
@@ -165,7 +165,7 @@ const Stopwatch& Bench::stopwatch() {
     const size_t bytes = largest_size();
     stopwatch_.emplace(communicator_, sweep_.shared ? Buffers{communicator_.allocate(bytes),
                                                               communicator_.allocate(bytes)}
-                                                    : Buffers::ordinary(bytes));
+                                                    : Buffers::of(communicator_, bytes));
   }
   return *stopwatch_;
 }
@@ -207,7 +207,7 @@ std::string Bench::schedule(const Call& call) const {
 double Bench::price(const Call& call) const {
   const Method method = method_for(call);
   const Verified schedule(schedule_of(call, method, communicator_));
-  return simulate(schedule, communicator_.topology(), communicator_.costs(), call.count,
+  return simulate(schedule, communicator_.clusters(), communicator_.costs(), call.count,
                   widths_of(call), method.burst);
 }
 

@@ -57,7 +57,7 @@ uint64_t encode(DataType type, int64_t whole, int divisor = 1) {
 }
 
 /// What `rank` gives to a reduction: a whole number that the type holds exactly.
-int64_t operand(const Call& call, int rank, int ranks, size_t index) {
+int64_t operand(const Call& call, int rank, int ranks, size_t index, bool is_gentle) {
   const uint64_t random = noise(rank, index);
   const size_t bits = 8 * size_of(call.type);
   if (call.type == DataType::kBool) {
@@ -78,6 +78,9 @@ int64_t operand(const Call& call, int rank, int ranks, size_t index) {
     case Reduction::kProduct:  // Only two ranks at a time make it grow.
       return sign * static_cast<int64_t>((index + rank) % ranks < 2 ? 1 + random % 11 : 1);
     default:
+      if (is_gentle && bits == 16 && is_floating(call.type)) {
+        return sign * static_cast<int64_t>(1 + random % std::max(1, 255 / ranks));
+      }
       return sign * static_cast<int64_t>(1 + random % (bits > 16 ? 2047 : 127));
   }
 }
@@ -112,22 +115,23 @@ Pattern::Pattern(DataType type, size_t count, const Bits& bits_at)
   }
 }
 
-Pattern Pattern::input(const Call& call, int rank, int ranks, size_t count) {
+Pattern Pattern::input(const Call& call, int rank, int ranks, size_t count, bool is_gentle) {
   return {call.type, count, [&](size_t index) {
             if (reduces(call.collective)) {
-              return encode(call.type, operand(call, rank, ranks, index));
+              return encode(call.type, operand(call, rank, ranks, index, is_gentle));
             }
             return noise(rank, index) >> (call.type == DataType::kBool ? 63 : 0);
           }};
 }
 
-Pattern Pattern::result(const Call& call, int ranks, size_t count) {
+Pattern Pattern::result(const Call& call, int ranks, size_t count, bool is_gentle) {
   return {call.type, count, [&](size_t index) {
-            int64_t whole = operand(call, 0, ranks, index);
+            int64_t whole = operand(call, 0, ranks, index, is_gentle);
             for (int rank = 1; rank < ranks; ++rank) {
               const double scale = call.reduction == Reduction::kScaledSum ? factor(rank) : 1;
-              whole = combine(call.reduction, whole,
-                              static_cast<int64_t>(scale) * operand(call, rank, ranks, index));
+              whole = combine(
+                  call.reduction, whole,
+                  static_cast<int64_t>(scale) * operand(call, rank, ranks, index, is_gentle));
             }
             return encode(call.type, whole, call.reduction == Reduction::kAverage ? ranks : 1);
           }};

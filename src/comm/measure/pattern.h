@@ -13,9 +13,10 @@ namespace plait::comm {
 /// chunk resembles another, and a large buffer is filled and checked at the speed of a copy.
 class Pattern {
  public:
-  /// Both know the first `count` elements.
-  static Pattern input(const Call& call, int rank, int ranks, size_t count);
-  static Pattern result(const Call& call, int ranks, size_t count);
+  /// Both know the first `count` elements. Gentle ones stay exact even if every partial sum is
+  /// rounded to a half type, as a library's are.
+  static Pattern input(const Call& call, int rank, int ranks, size_t count, bool is_gentle = false);
+  static Pattern result(const Call& call, int ranks, size_t count, bool is_gentle = false);
 
   /// What `rank` multiplies by in a scaled sum.
   static double factor(int rank) { return 1 + rank % 3; }

@@ -56,8 +56,20 @@ double bus_factor(Collective collective, int ranks) {
 
 Buffers Buffers::ordinary(size_t bytes) { return {zeroed_pages(bytes), zeroed_pages(bytes)}; }
 
+Buffers Buffers::of(const Communicator& communicator, size_t bytes) {
+  Buffers buffers = ordinary(bytes);
+  buffers.is_gentle = communicator.has_libraries();
+  if (const auto device = communicator.device()) {
+    buffers.twins = {device->allocate(bytes), device->allocate(bytes)};
+    buffers.staging = std::make_shared<Staging>(device, communicator.timeout());
+  }
+  return buffers;
+}
+
 Workload::Workload(const Call& call, int rank, int ranks, const Buffers& buffers, bool in_place)
-    : call_(call),
+    : buffers_(buffers),
+      output_buffer_(in_place ? 0 : 1),
+      call_(call),
       rank_(rank),
       ranks_(ranks),
       input_count_(call.count * (input_has_parts(call.collective) ? ranks : 1)),
@@ -75,6 +87,28 @@ Workload::Workload(const Call& call, int rank, int ranks, const Buffers& buffers
   } else {
     const double factor = call.reduction == Reduction::kScaledSum ? Pattern::factor(rank) : 1;
     tasks_ = {{.call = call, .input = input_, .output = output_, .factor = factor}};
+  }
+  for (Task& task : tasks_) {
+    if (buffers.staging) {
+      task.input = task.input != nullptr ? twin_of(input_, 0) : nullptr;
+      task.output = task.output != nullptr ? twin_of(output_, output_buffer_) : nullptr;
+      task.on_device = true;
+    }
+  }
+}
+
+std::byte* Workload::twin_of(const std::byte* host, int buffer) const {
+  const void* const start = (buffer == 0 ? buffers_.first : buffers_.second).get();
+  return buffers_.twins[buffer].get() + (host - static_cast<const std::byte*>(start));
+}
+
+void Workload::mirror(std::byte* host, int buffer, size_t count, bool uploads) const {
+  if (Staging* const staging = buffers_.staging.get()) {
+    std::byte* const twin = twin_of(host, buffer);
+    staging->copy({.data = uploads ? host : twin, .on_device = !uploads},
+                  {.data = uploads ? twin : host, .on_device = uploads},
+                  count * size_of(call_.type));
+    staging->finish();
   }
 }
 
@@ -94,7 +128,10 @@ std::vector<Portion> Workload::parts(int rank) const {
 
 void Workload::reset() const {
   std::memset(output_, 0xa5, output_count_ * size_of(call_.type));
-  Pattern::input(call_, rank_, ranks_, input_count_).write(input_, input_count_);
+  Pattern::input(call_, rank_, ranks_, input_count_, buffers_.is_gentle)
+      .write(input_, input_count_);
+  mirror(output_, output_buffer_, output_count_, true);
+  mirror(input_, 0, input_count_, true);
 }
 
 size_t Workload::count_wrong() const {
@@ -102,9 +139,10 @@ size_t Workload::count_wrong() const {
   if (parts_of(tasks_.back().call, rank_, ranks_).output == 0) {
     return 0;
   }
+  mirror(output_, output_buffer_, output_count_, false);
   const auto wrong_from = [&](int source, Portion part) {
     const Pattern expected = reduces(collective)
-                                 ? Pattern::result(call_, ranks_, input_count_)
+                                 ? Pattern::result(call_, ranks_, input_count_, buffers_.is_gentle)
                                  : Pattern::input(call_, source, ranks_, input_count_);
     const size_t first = input_has_parts(collective) ? parts(source)[rank_].offset : 0;
     return expected.count_wrong(output_ + part.offset * size_of(call_.type), first, part.count);

@@ -4,7 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "comm/task.h"
+#include "comm/communicator.h"
+#include "comm/device/staging.h"
 
 namespace plait::comm {
 
@@ -22,9 +23,15 @@ double bus_factor(Collective collective, int ranks);
 struct Buffers {
   std::shared_ptr<void> first;
   std::shared_ptr<void> second;
+  /// With a device, calls work on these twins there.
+  std::array<Device::Memory, 2> twins = {};
+  std::shared_ptr<Staging> staging = {};
+  bool is_gentle = false;  ///< As in Pattern.
 
   /// Zeroed pages of this process alone, as malloc would give for so many `bytes` each.
   static Buffers ordinary(size_t bytes);
+  /// The same, and on the communicator's device if it has one.
+  static Buffers of(const Communicator& communicator, size_t bytes);
 };
 
 /// One rank's side of a call on known values. A send or a receive stands for a group of both, which
@@ -49,7 +56,12 @@ class Workload {
  private:
   /// The parts of `rank`'s buffers, for the collectives that have some.
   std::vector<Portion> parts(int rank) const;
+  std::byte* twin_of(const std::byte* host, int buffer) const;
+  /// Between a buffer that this rank has, with `count` elements, and its twin.
+  void mirror(std::byte* host, int buffer, size_t count, bool uploads) const;
 
+  const Buffers& buffers_;
+  int output_buffer_;
   Call call_;
   int rank_;
   int ranks_;

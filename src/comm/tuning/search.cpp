@@ -32,7 +32,7 @@ Method fastest(const Track& track, const Call& call, const std::vector<Method>& 
   return methods[std::ranges::min_element(laps, {}, median) - laps.begin()];
 }
 
-/// Tries the algorithms at the model's burst, and then the bursts of the best one.
+/// Tries the algorithms at the model's burst, then the bursts of the best one, then a library.
 Method win_heats(const Track& track, const Call& call, Method holder) {
   std::vector<Method> methods;
   for (const Algorithm algorithm : algorithms_for(call.collective, track.topology)) {
@@ -48,6 +48,12 @@ Method win_heats(const Track& track, const Call& call, Method holder) {
     };
     if (std::ranges::none_of(methods, plays_alike)) {
       methods.push_back({leader.algorithm, burst});
+    }
+  }
+  methods = {fastest(track, call, methods)};
+  if (call.collective != Collective::kBarrier) {
+    for (const int variant : track.variants) {
+      methods.push_back({holder.algorithm, holder.burst, variant});
     }
   }
   return fastest(track, call, methods);

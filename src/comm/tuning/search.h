@@ -16,6 +16,7 @@ struct Track {
   /// Races the methods on one call, in place or not.
   std::function<std::vector<Laps>(const Call&, bool in_place, const std::vector<Method>&, Effort)>
       race;
+  std::vector<int> variants = {};  ///< Of a library that can take whole calls.
 };
 
 /// The call on which a size class is tuned, which is its largest.

@@ -138,7 +138,14 @@ class Reader {
     expect(name.is_string(), "has an \"algorithm\" that is not a name");
     const auto algorithm = find_algorithm(name.get<std::string>());
     expect(algorithm.has_value(), "has the unknown algorithm ", shown(name.get<std::string>()));
-    return {collective, size_class_of(bytes), {*algorithm, burst}};
+    Method method = {*algorithm, burst};
+    if (entry.contains("variant")) {
+      const uint64_t variant = number(entry, "variant");
+      expect(variant <= kLastVariant, "has \"variant\": ", variant, ", which is above ",
+             kLastVariant, ',');
+      method.variant = static_cast<int>(variant);
+    }
+    return {collective, size_class_of(bytes), method};
   }
 
   fs::path path_;
@@ -150,10 +157,13 @@ Json json_of(const Table& table) {
   for (const auto& [signature, choices] : table) {
     Json& collectives = topologies[signature] = Json::object();
     for (const Choice& choice : choices) {
-      collectives[std::string(name_of(choice.collective))].push_back(
-          {{"bytes", uint64_t{1} << choice.size_class},
-           {"algorithm", name_of(choice.method.algorithm)},
-           {"burst", choice.method.burst}});
+      Json entry = {{"bytes", uint64_t{1} << choice.size_class},
+                    {"algorithm", name_of(choice.method.algorithm)},
+                    {"burst", choice.method.burst}};
+      if (choice.method.variant != kNoVariant) {
+        entry["variant"] = choice.method.variant;
+      }
+      collectives[std::string(name_of(choice.collective))].push_back(entry);
     }
   }
   return {{"version", kVersion}, {"topologies", topologies}};

@@ -59,14 +59,15 @@ void decide(Communicator& communicator, std::vector<Verdict>& verdicts) {
     const Call call = largest_call(verdict.collective, verdict.size_class);
     bytes = std::max(bytes, size_of(call, communicator.ranks()));
   }
-  const Stopwatch stopwatch(communicator, Buffers::ordinary(bytes));
+  const Stopwatch stopwatch(communicator, Buffers::of(communicator, bytes));
   const Track track = {
-      .topology = communicator.topology(),
+      .topology = communicator.clusters(),
       .modelled = [&](const Call& call) { return communicator.modelled_method(call); },
       .race =
           [&](const Call& call, bool in_place, const std::vector<Method>& methods, Effort effort) {
             return stopwatch.time(call, in_place, {methods.begin(), methods.end()}, effort);
-          }};
+          },
+      .variants = communicator.join_variants()};
   for (Verdict& verdict : verdicts) {
     verdict.method = find_better_method(track, verdict.collective, verdict.size_class);
   }

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "plait/comm.h"
+#include "plait/device.h"
 
 namespace {
 
@@ -25,6 +26,7 @@ static_assert(PLAIT_SUM == 0 && PLAIT_PRODUCT == 1 && PLAIT_MAX == 2 && PLAIT_MI
 using Comm = plait_comm*;
 using Request = plait_request*;
 using Registration = plait_registration*;
+using Device = plait_device*;
 using In = const void*;
 using Sizes = const size_t*;
 
@@ -72,6 +74,16 @@ const std::set<std::string> kFunctions = {
     PIN(plait_mem_free, int(void*)),
     PIN(plait_mem_register, int(Comm, void*, size_t, Registration*)),
     PIN(plait_mem_deregister, int(Registration)),
+    PIN(plait_device_count, int(const char*, int*)),
+    PIN(plait_device_open, int(Device*, const char*, int)),
+    PIN(plait_device_close, int(Device)),
+    PIN(plait_device_alloc, int(Device, size_t, void**)),
+    PIN(plait_device_free, int(Device, void*)),
+    PIN(plait_device_copy, int(Device, void*, In, size_t, int)),
+    PIN(plait_device_table, int(Device, const plait_device_adaptor**, void**)),
+    PIN(plait_comm_init_on, int(Comm*, int, const char*, int, int64_t, Device)),
+    PIN(plait_comm_set_stream, int(Comm, void*)),
+    PIN(plait_comm_counter, int(Comm, int, uint64_t*)),
 };
 
 std::string library_path() {

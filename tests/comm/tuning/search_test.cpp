@@ -11,7 +11,8 @@ using Cost = std::function<double(const Call&, bool in_place, Method)>;
 
 /// Searches all-reduces of 4 MiB on a machine where the model always says direct, and each lap is
 /// its cost, stretched by up to `noise`.
-std::optional<Method> search(const Cost& cost, double noise = 0, unsigned seed = 0) {
+std::optional<Method> search(const Cost& cost, double noise = 0, unsigned seed = 0,
+                             const std::vector<int>& variants = {}) {
   std::mt19937 random(seed);
   std::uniform_real_distribution<double> stretch(1, 1 + noise);
   const auto race = [&](const Call& call, bool in_place, const std::vector<Method>& methods,
@@ -24,7 +25,7 @@ std::optional<Method> search(const Cost& cost, double noise = 0, unsigned seed =
     }
     return laps;
   };
-  const Track track = {{{0, 0, 0, 0, 0}}, [](const Call&) { return Method{}; }, race};
+  const Track track = {{{0, 0, 0, 0, 0}}, [](const Call&) { return Method{}; }, race, variants};
   return find_better_method(track, Collective::kAllReduce, 22);
 }
 
@@ -40,6 +41,11 @@ TEST(Search, FindsTheBestAlgorithmAndBurstThroughNoise) {
     return (method.algorithm == Algorithm::kTree ? 1 : 2) * (method.burst == 512 << 10 ? 1 : 1.5);
   };
   EXPECT_EQ(search(cost, 0.2), (Method{Algorithm::kTree, 512 << 10}));
+}
+
+TEST(Search, FindsTheBestVariantOfALibrary) {
+  const Cost cost = [](const Call&, bool, Method method) { return method.variant == 3 ? 1 : 2; };
+  EXPECT_EQ(search(cost, 0.2, 0, {0, 1, 3, 4}), Method{.variant = 3});
 }
 
 TEST(Search, ANarrowWinIsNotEnough) {
