@@ -2,9 +2,10 @@
 //
 // Device memory has addresses, to which Plait adds offsets but which it never reads or writes
 // itself. A stream is the runtime's own, such as a cudaStream_t, so users can pass theirs.
+// Null is the device's default stream.
 //
-// Any thread may call any entry, so each must select its device first. Several may do so at once,
-// but not with the same stream or event.
+// Any thread may call any entry, so each must select its device first, and may leave it selected.
+// Several may do so at once, but not with the same stream or event.
 #ifndef PLAIT_DEVICE_ADAPTOR_H_
 #define PLAIT_DEVICE_ADAPTOR_H_
 
@@ -39,7 +40,7 @@ enum { PLAIT_SCALED_SUM = 5 };
 /// it is int32 for 8 and 16 bits, and the 64-bit type of the same sign for 32. Otherwise it is the
 /// type itself. Narrowing rounds to nearest even, integers wrap, minimum and maximum keep a NaN,
 /// and no product is fused with a sum. Of bool, sum and maximum are `or`, product and minimum
-/// `and`.
+/// `and`. Which NaN a result is may differ from one kind of device to another.
 typedef struct plait_reduce {
   const void* sources[PLAIT_MOST_SOURCES];
   void* target;
@@ -87,7 +88,8 @@ typedef struct plait_device_adaptor {
   // The rest is optional, a group at a time.
 
   /// What `stream` is given later waits until the one call of `release`, from any thread. Without
-  /// these, a call on a stream blocks its caller instead.
+  /// these, a call on a stream blocks its caller instead. No entry may wait for a stream that is
+  /// held, as runtimes do that free memory or load a kernel.
   plait_failure_t (*hold)(void* device, void* stream, void** gate);
   void (*release)(void* device, void* gate);
 
