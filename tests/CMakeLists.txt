@@ -29,6 +29,9 @@ set_source_files_properties(sanitizers.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_
 
 if(PLAIT_TRAIN)
   target_link_libraries(plait_tests PRIVATE plait_cpu)
+  add_library(plait_toy_accelerator MODULE backend/toy_accelerator.cpp)
+  target_link_libraries(plait_toy_accelerator PRIVATE plait_comm plait_torch)
+  target_compile_options(plait_toy_accelerator PRIVATE -O0)
   # AVX-512's tile shapes and bf16 pairs in portable code, so that any processor tests their logic.
   plait_add_routines(plait_tests emulated_avx512 16 true -O1)
 endif()

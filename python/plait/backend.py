@@ -14,7 +14,7 @@ from plait.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["empty", "register"]
+__all__ = ["counters", "empty", "register"]
 
 
 def empty(
@@ -31,13 +31,29 @@ def empty(
 
     from plait._native import core
 
+    shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    return core.shared_empty(_backend_of(group, "empty"), shape, dtype or torch.get_default_dtype())
+
+
+def counters(group: torch.distributed.ProcessGroup | None = None) -> dict[str, int]:
+    """This rank's bytes staged through the host, and its calls that a collective library served."""
+    from plait._native import core
+
+    staged, served = core.backend_counters(_backend_of(group, "counters"))
+    return {"staged_bytes": staged, "library_calls": served}
+
+
+def _backend_of(group: torch.distributed.ProcessGroup | None, operation: str) -> Any:
+    import torch
+
     group = torch.distributed.group.WORLD if group is None else group
     if not isinstance(group, torch.distributed.ProcessGroup):
-        raise UsageError("[empty] This rank is not in the group. Call init_process_group first.")
-    backend = group._get_backend(torch.device("cpu"))
-    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
-    shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-    return core.shared_empty(backend, shape, dtype or torch.get_default_dtype())
+        raise UsageError(
+            f"[{operation}] This rank is not in the group. Call init_process_group first."
+        )
+    devices = sorted(group._device_types, key=lambda device: device.type != "cpu")
+    backend = group._get_backend(devices[0])
+    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
 
 
 def create(group: Any) -> Any:

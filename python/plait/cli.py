@@ -14,6 +14,7 @@ import plait
 from plait import failure
 from plait.bench.command import BenchOptions, run_bench
 from plait.bench.sizes import parse_size
+from plait.conformance import run_conformance
 from plait.doctor import examine
 from plait.errors import PlaitError, UsageError
 from plait.launch import launch
@@ -37,6 +38,10 @@ def _options(
     pass
 
 
+DeviceAdaptor = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Put the buffers on a device, such as cuda, or a plugin's."),
+]
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML or JSON file.")]
 Overrides = Annotated[
     list[str] | None,
@@ -214,6 +219,7 @@ def bench(
     shared: Annotated[
         bool, typer.Option("--shared", help="Use buffers that the library allocates.")
     ] = False,
+    device: DeviceAdaptor = None,
     algorithm: Annotated[
         str | None, typer.Option(metavar="NAME", help="Force one, such as ring.")
     ] = None,
@@ -237,6 +243,7 @@ def bench(
         type=type,
         reduction=reduction,
         shared=shared,
+        device=device,
         algorithm=algorithm,
         tune=tune,
         schedule=schedule,
@@ -244,6 +251,24 @@ def bench(
         plot=plot,
     )
     raise typer.Exit(run_bench(options, nproc))
+
+
+@app.command()
+def conform(
+    device: DeviceAdaptor = None,
+    library: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As PLAIT_LIBRARY, such as nccl or a path.")
+    ] = None,
+    net: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As PLAIT_NET, such as ucx or a path.")
+    ] = None,
+    nproc: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Ranks to start here; three by default."),
+    ] = None,
+) -> None:
+    """Check adaptors and plugins. Under torchrun, srun or mpirun, join that job."""
+    raise typer.Exit(run_conformance(device, library, net, nproc))
 
 
 @app.command()

@@ -128,7 +128,7 @@ def _choose_device(recipe: Recipe, local_rank: int, local_ranks: int) -> torch.d
         )
     if gpus == 0:
         return torch.device("cpu")
-    if local_ranks > gpus and recipe.backend != "gloo":
+    if local_ranks > gpus and recipe.backend not in ("gloo", "plait"):
         raise UsageError(
             f"[launch] {local_ranks} ranks on this host need a GPU each, but it shows {gpus}. "
             f"Use --nproc {gpus}, train.device=cpu, or backend=gloo to share GPUs."
@@ -147,7 +147,8 @@ def _choose_backend(name: str, device: torch.device) -> str:
         and known != "fake"  # It only pretends to communicate.
     )
     if name == "auto":
-        name = "nccl" if device.type == "cuda" else "plait"
+        has_clusters = any(map(os.environ.get, ["PLAIT_CLUSTERS", "PLAIT_LIBRARY"]))
+        name = "nccl" if device.type == "cuda" and not has_clusters else "plait"
     if name not in usable:
         raise UsageError(
             f"[launch] backend={name} is not available for {device.type} ranks. "
@@ -157,4 +158,10 @@ def _choose_backend(name: str, device: torch.device) -> str:
         raise UsageError(
             f"[launch] PLAIT_SCHEDULES is set, but the backend {name} plays no schedules. Unset it."
         )
+    if name != "plait" and os.environ.get("PLAIT_LIBRARY"):
+        raise UsageError(
+            f"[launch] PLAIT_LIBRARY is set, but the backend {name} has no clusters. Unset it."
+        )
+    if name == "plait" and device.type != "cpu" and not os.environ.get("PLAIT_DEVICE"):
+        os.environ["PLAIT_DEVICE"] = "auto"
     return name

@@ -7,6 +7,7 @@
 #include <memory>
 #include <utility>
 
+#include "backend/accelerator.h"
 #include "backend/calls.h"
 #include "backend/membership.h"
 #include "backend/sparse.h"
@@ -48,11 +49,11 @@ Submission call_of(OpType type, const CallOptions& options, at::TensorList input
 }
 
 // From torch 2.14, the new names of collectives lead to the old ones that are overridden here.
-class HostBackend final : public c10d::Backend {
+class PlaitBackend final : public c10d::Backend {
   using Handle = c10::intrusive_ptr<c10d::Work>;
 
  public:
-  explicit HostBackend(std::unique_ptr<comm::Communicator> communicator)
+  explicit PlaitBackend(std::unique_ptr<comm::Communicator> communicator)
       : c10d::Backend(communicator->rank(), communicator->ranks()),
         group_(communicator->group()),
         membership_(std::move(communicator)) {
@@ -278,8 +279,8 @@ class HostBackend final : public c10d::Backend {
     // Groups of one split may have been given the same name, and so the same store.
     TorchStore corner(store, concat("split/", c10::Join(",", ranks)), part.rank);
     const auto timeout = options ? options->timeout : membership_.communicator()->timeout();
-    return c10::make_intrusive<HostBackend>(
-        std::make_unique<comm::Communicator>(corner, part, timeout));
+    return c10::make_intrusive<PlaitBackend>(
+        std::make_unique<comm::Communicator>(corner, part, timeout, equipment_of_setting()));
   }
 
   bool supportsShrinking() const override { return true; }
@@ -299,7 +300,7 @@ class HostBackend final : public c10d::Backend {
     if (options) {
       rest->set_timeout(options->timeout);
     }
-    return c10::make_intrusive<HostBackend>(std::move(rest));
+    return c10::make_intrusive<PlaitBackend>(std::move(rest));
   }
 
   c10d::ErrorType getError() override {
@@ -348,17 +349,17 @@ class HostBackend final : public c10d::Backend {
 c10::intrusive_ptr<c10d::Backend> create_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const comm::Group& group, comm::Duration timeout) {
   TorchStore corner(store, "backend", group.rank);
-  return c10::make_intrusive<HostBackend>(
-      std::make_unique<comm::Communicator>(corner, group, timeout));
+  return c10::make_intrusive<PlaitBackend>(
+      std::make_unique<comm::Communicator>(corner, group, timeout, equipment_of_setting()));
 }
 
 at::Tensor empty(c10d::Backend& backend, at::IntArrayRef sizes, at::ScalarType type) {
-  auto* const host = dynamic_cast<HostBackend*>(&backend);
-  require(host != nullptr, "empty", "The group's backend for CPU tensors is ",
+  auto* const own = dynamic_cast<PlaitBackend*>(&backend);
+  require(own != nullptr, "empty", "The group's backend for CPU tensors is ",
           backend.getBackendName(), ". Use a plait group, or torch.empty.");
   require(std::ranges::all_of(sizes, [](int64_t size) { return size >= 0; }), "empty", "The shape ",
           sizes, " has a negative size. Give sizes from 0.");
-  auto memory = host->communicator()->allocate(
+  auto memory = own->communicator()->allocate(
       at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(type)));
   void* const data = memory.get();
   return at::from_blob(
@@ -371,8 +372,8 @@ bool shares_memory(c10d::Backend& backend) {
 }
 
 std::shared_ptr<comm::Communicator> communicator_of(c10d::Backend& backend) {
-  auto* const host = dynamic_cast<HostBackend*>(&backend);
-  return host != nullptr ? host->communicator() : nullptr;
+  auto* const own = dynamic_cast<PlaitBackend*>(&backend);
+  return own != nullptr ? own->communicator() : nullptr;
 }
 
 }  // namespace plait::backend

@@ -11,10 +11,12 @@ class Communicator;
 
 namespace plait::backend {
 
-/// The c10d backend "plait", for CPU tensors. Returns once every rank has joined.
+/// The c10d backend "plait". Returns once every rank has joined.
 ///
 /// A call with `asyncOp` false is done when it returns, and throws there. Others go on in the
 /// background, and throw from `Work::wait`. Collectives run in the order of their calls.
+/// On an accelerator a call starts after the work that the current stream has, and is done only
+/// once any stream may use its result.
 c10::intrusive_ptr<c10d::Backend> create_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const comm::Group& group, comm::Duration timeout);
 

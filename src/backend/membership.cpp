@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/accelerator.h"
 #include "base/error.h"
 
 namespace plait::backend {
@@ -31,10 +32,15 @@ c10::intrusive_ptr<Work> Membership::submit(const Submission& call, Plan plan) {
   for (const auto& task : plan.tasks()) {  // A refused call neither counts nor joins a batch.
     comm::check(task, plan.rank(), plan.ranks());
   }
+  const auto accelerator = plan.accelerator();
+  if (accelerator) {
+    serve(*peers, *accelerator);
+    plan.follow_stream();
+  }
   auto work = c10::make_intrusive<Work>(plan.rank(), call.type, collectives_ += counts ? 1 : 0,
                                         call.inputs, call.outputs.vec());
   // Earlier collectives may have yet to write what the plan packs.
-  if (call.blocking && !batch && (!plan.packs() || has_finished_collectives())) {
+  if (call.blocking && !batch && !accelerator && (!plan.packs() || has_finished_collectives())) {
     plan.pack();
     for (const auto& task : plan.tasks()) {
       peers->run(task, call.timeout);

@@ -1,5 +1,7 @@
 #include "backend/operand.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -90,8 +92,9 @@ double factor_of(std::string_view operation, const c10d::ReduceOp& op) {
 }  // namespace
 
 Elements elements_of(std::string_view operation, const at::Tensor& tensor) {
-  require(tensor.is_cpu(), operation, "The plait backend takes CPU tensors, but this one is on ",
-          tensor.device(), ". Use that device's own backend, such as nccl.");
+  require(tensor.is_cpu() || at::accelerator::isAccelerator(tensor.device().type()), operation,
+          "The plait backend takes CPU tensors and an accelerator's, but this one is on ",
+          tensor.device(), ". Move it to one of those.");
   require(tensor.layout() == at::kStrided, operation,
           "This call takes dense tensors, but this one is ", tensor.layout(),
           ". Call to_dense() first.");

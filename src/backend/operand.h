@@ -17,7 +17,7 @@ struct Elements {
   comm::DataType type;
 };
 
-/// Checks that `tensor` is dense and on the CPU.
+/// Checks that `tensor` is dense, and on the CPU or an accelerator.
 Elements elements_of(std::string_view operation, const at::Tensor& tensor);
 
 /// Gives `task` the reduction and the factor of `op`, after checking that it suits `tensor`.

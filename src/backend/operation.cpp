@@ -101,6 +101,10 @@ std::shared_ptr<comm::Request> Operation::start(
     return nullptr;
   }
   comm::RequestOptions options{.timeout = timeout_};
+  options.is_ready = [state = state_] {
+    return std::ranges::all_of(state->entries,
+                               [](const auto& entry) { return entry.plan.is_ready(); });
+  };
   options.before = [state = state_] { state->pack(); };
   options.after = [state = state_](const comm::Request& request) {
     state->end(request.failure() ? request.failure() : state->unpack());

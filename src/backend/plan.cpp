@@ -1,8 +1,10 @@
 #include "backend/plan.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstring>
@@ -67,13 +69,6 @@ bool is_in_place(const Extent& one, const Extent& other, int rank) {
   return part.begin == whole.begin + (part.bytes == whole.bytes ? 0 : rank * part.bytes);
 }
 
-void make_copies(const std::vector<std::function<void()>>& copies) {
-  for (const auto& copy : copies) {
-    const c10::impl::ExcludeDispatchKeyGuard unobserved(kObservers);
-    copy();
-  }
-}
-
 }  // namespace
 
 Plan::Buffers Plan::stage(std::string_view operation, at::TensorList inputs, at::TensorList outputs,
@@ -84,6 +79,9 @@ Plan::Buffers Plan::stage(std::string_view operation, at::TensorList inputs, at:
   for (const auto& tensors : {inputs, outputs}) {
     for (const auto& tensor : tensors) {
       storages_.push_back(tensor.storage());
+      device_ = device_.value_or(tensor.device());
+      require(tensor.device() == *device_, operation, "Got tensors on ", *device_, " and on ",
+              tensor.device(), ". Put those of one call on one device.");
     }
   }
   const bool may_share = aliasing == Aliasing::kInPlace;
@@ -106,9 +104,40 @@ void Plan::pack() const { make_copies(packing_); }
 
 void Plan::unpack() const { make_copies(unpacking_); }
 
+void Plan::follow_stream() {
+  if (const auto device = accelerator()) {
+    ready_.emplace(device->type());
+    ready_->record(c10::impl::VirtualGuardImpl(device->type()).getStream(*device));
+  }
+}
+
+// On an accelerator they take a stream that has no reason to be held up.
+void Plan::make_copies(const Copies& copies) const {
+  if (copies.empty()) {
+    return;
+  }
+  std::optional<c10::Stream> stream;
+  if (const auto device = accelerator()) {
+    stream = c10::impl::VirtualGuardImpl(device->type())
+                 .getStreamFromGlobalPool(*device, /*isHighPriority=*/true);
+  }
+  const c10::OptionalStreamGuard on_stream(stream);
+  const c10::impl::ExcludeDispatchKeyGuard unobserved(kObservers);
+  for (const auto& copy : copies) {
+    copy();
+  }
+  if (stream) {
+    stream->synchronize();
+  }
+}
+
 std::byte* Plan::allocate(size_t bytes) {
-  temporaries_.push_back(c10::GetCPUAllocator()->allocate(bytes));
-  return static_cast<std::byte*>(temporaries_.back().get());
+  const c10::impl::ExcludeDispatchKeyGuard unobserved(kObservers);
+  storages_.push_back(device_->is_cpu() ? c10::Storage({}, bytes, c10::GetCPUAllocator())
+                                        : at::empty({static_cast<int64_t>(bytes)},
+                                                    at::dtype(at::kByte).device(*device_))
+                                              .storage());
+  return static_cast<std::byte*>(storages_.back().mutable_data());
 }
 
 void Plan::add_copies(Direction direction, at::TensorList tensors, std::byte* buffer) {
@@ -120,14 +149,17 @@ void Plan::add_copies(Direction direction, at::TensorList tensors, std::byte* bu
     if (bytes == 0) {
       continue;
     }
-    if (is_packed(tensor)) {
+    if (is_packed(tensor) && tensor.is_cpu()) {
       void* own = const_cast<void*>(tensor.const_data_ptr());
       copies.emplace_back([to = inwards ? buffer : own, from = inwards ? own : buffer, bytes] {
         std::memcpy(to, from, bytes);
       });
     } else {
       const auto own = copyable_view(tensor);
-      const auto staged = at::from_blob(buffer, own.sizes(), own.options());
+      const auto staged = at::for_blob(buffer, own.sizes())
+                              .options(own.options())
+                              .target_device(own.device())
+                              .make_tensor();
       copies.emplace_back(
           [to = inwards ? staged : own, from = inwards ? own : staged] { to.copy_(from); });
     }

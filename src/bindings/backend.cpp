@@ -2,7 +2,9 @@
 
 #include "backend/completions.h"
 #include "backend/phase.h"
+#include "base/error.h"
 #include "bindings/bindings.h"
+#include "comm/communicator.h"
 
 namespace plait::bindings {
 
@@ -22,6 +24,15 @@ void bind_backend(py::module_& m) {
          at::ScalarType type) { return backend::empty(*group, sizes, type); },
       "backend"_a, "sizes"_a, "dtype"_a, ReleaseGil(),
       "A collective that gives a tensor which the other ranks of the host map too.");
+  m.def(
+      "backend_counters",
+      [](const c10::intrusive_ptr<c10d::Backend>& group) {
+        const auto peers = backend::communicator_of(*group);
+        require(peers != nullptr, "counters", "The group's backend is ", group->getBackendName(),
+                ". Use a plait group.");
+        return std::pair(peers->staged_bytes(), peers->library_calls());
+      },
+      "backend"_a);
   py::module_::import("atexit").attr("register")(
       py::cpp_function(&backend::completions::stop, ReleaseGil()));
 

@@ -4,6 +4,8 @@
 #include "backend/torch_store.h"
 #include "base/settings.h"
 #include "bindings/bindings.h"
+#include "comm/conformance/collectives.h"
+#include "comm/conformance/device.h"
 #include "comm/measure/bench.h"
 #include "comm/net/interfaces.h"
 
@@ -26,20 +28,39 @@ void bind_calls(py::module_& m) {
   py::class_<comm::Method>(m, "Method")
       .def_property_readonly("algorithm",
                              [](const comm::Method& method) { return name_of(method.algorithm); })
-      .def_readonly("burst", &comm::Method::burst);
+      .def_readonly("burst", &comm::Method::burst)
+      .def_readonly("variant", &comm::Method::variant);
+
+  using comm::Device;
+  py::class_<Device, std::shared_ptr<Device>>(m, "Device")
+      .def(py::init(&Device::open), "adaptor"_a, "index"_a)
+      .def_static(
+          "count",
+          [](const std::string& adaptor) {
+            return count_devices(comm::load_device_adaptor(adaptor));
+          },
+          "adaptor"_a)
+      .def_property_readonly("name", &Device::name)
+      .def_property_readonly("model",
+                             [](const Device& self) { return std::string(self.info().model); });
+  m.def("check_device", &comm::check_device, "device"_a, "timeout"_a, ReleaseGil());
 
   py::class_<comm::Communicator>(m, "Communicator")
       .def(py::init([](const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks,
-                       comm::Duration timeout) {
+                       comm::Duration timeout, std::shared_ptr<Device> device) {
              const py::gil_scoped_release released;
              backend::TorchStore corner(store, "communicator", rank);
-             return std::make_unique<comm::Communicator>(corner, comm::Group{rank, ranks}, timeout);
+             return std::make_unique<comm::Communicator>(corner, comm::Group{rank, ranks}, timeout,
+                                                         comm::Equipment{std::move(device)});
            }),
-           "store"_a, "rank"_a, "ranks"_a, "timeout"_a)
+           "store"_a, "rank"_a, "ranks"_a, "timeout"_a, "device"_a = py::none())
+      .def_property_readonly("staged_bytes", &comm::Communicator::staged_bytes)
+      .def_property_readonly("library_calls", &comm::Communicator::library_calls)
       .def_property_readonly("signature", &comm::Communicator::signature)
       .def(
           "barrier", [](comm::Communicator& self) { self.run(comm::Task::barrier()); },
           ReleaseGil());
+  m.def("conform", &comm::conform, "communicator"_a, ReleaseGil());
 }
 
 void bind_bench(py::module_& m) {

@@ -12,6 +12,7 @@ from plait import __version__
 from plait.bench import files, table
 from plait.bench.sizes import parse_size
 from plait.console import PlainConsole
+from plait.equipment import open_device
 from plait.errors import PlaitError, UsageError
 from plait.launch import Program, run_job
 from plait.local_ranks import Limits
@@ -32,6 +33,7 @@ class BenchOptions:
     type: str
     reduction: str
     shared: bool
+    device: str | None
     algorithm: str | None
     tune: bool
     schedule: bool
@@ -49,6 +51,7 @@ def _prepare(options: BenchOptions, ranks: int) -> Program:
     for option, rivals in [
         ("schedule", ["tune", "shared", "json", "plot"]),
         ("tune", ["algorithm", "shared"]),
+        ("device", ["shared"]),
     ]:
         for rival in rivals:
             if getattr(options, option) and getattr(options, rival):
@@ -77,7 +80,8 @@ def _prepare(options: BenchOptions, ranks: int) -> Program:
 def _run(options: BenchOptions, sweep: Any, store: "Store", rank: int, ranks: int) -> None:
     from plait._native import core
 
-    communicator = core.Communicator(store, rank, ranks, timedelta(seconds=_LIMITS.timeout))
+    device = open_device(options.device, store, rank)
+    communicator = core.Communicator(store, rank, ranks, timedelta(seconds=_LIMITS.timeout), device)
     bench = core.Bench(communicator, sweep)
     if not options.schedule:
         bench.check_memory(core.physical_host_memory(), options.tune)
@@ -98,6 +102,8 @@ def _run(options: BenchOptions, sweep: Any, store: "Store", rank: int, ranks: in
             results.append(result := _measure(bench, call, ranks, options.tune))
             table.show_result(console, result, with_heading=index == 0)
     wrong = table.show_summary(console, results)
+    if device:
+        console.print(f"Staged through the host on rank 0: {communicator.staged_bytes} bytes")
     if rank == 0:
         report = {"version": 1, "plait": __version__, "ranks": ranks}
         report |= {"topology": communicator.signature, "shared": options.shared, "results": results}
@@ -137,7 +143,8 @@ def _measure(bench: Any, call: Any, ranks: int, tuned: bool) -> dict[str, Any]:
 
 
 def _describe(method: Any) -> dict[str, Any]:
-    return {"algorithm": method.algorithm, "burst": method.burst}
+    variant = {"variant": method.variant} if method.variant >= 0 else {}
+    return {"algorithm": method.algorithm, "burst": method.burst, **variant}
 
 
 def _show_schedules(console: PlainConsole, bench: Any, ranks: int) -> None:

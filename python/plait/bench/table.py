@@ -88,6 +88,8 @@ def _format_figures(figures: dict[str, Any] | None) -> list[str]:
 
 
 def _name_method(method: dict[str, Any]) -> str:
+    if "variant" in method:
+        return f"library/{method['variant']}"
     burst = format_size(method["burst"]).replace(" ", "").removesuffix("iB")
     return f"{method['algorithm']}/{burst}"
 
