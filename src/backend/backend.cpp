@@ -7,9 +7,9 @@
 #include <memory>
 #include <utility>
 
-#include "backend/accelerator.h"
 #include "backend/calls.h"
 #include "backend/membership.h"
+#include "backend/operand.h"
 #include "backend/sparse.h"
 #include "backend/torch_store.h"
 #include "base/error.h"

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "backend/accelerator.h"
+#include "backend/operand.h"
 #include "base/error.h"
 
 namespace plait::backend {
