@@ -1,7 +1,8 @@
 """Runs clang-tidy on everything that a build folder compiled: `lint.py BUILD`.
 
-Parsing torch's headers dominates, so files are checked in the build's unity batches, and a batch
-that passed is checked again only when something that it reads has changed.
+Parsing headers dominates, so files are checked in the build's unity batches, and those of a target
+that uses torch as a single one. What passed is checked again only when something that it reads has
+changed.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / ".clang-tidy"
 PASSED = ROOT / "build" / "lint"
 TIDY = str(Path(sys.executable).with_name("clang-tidy"))
+USES_TORCH = "-DPLAIT_TORCH_VERSION"
 
 
 def parsing_flags(words: list[str]) -> list[str]:
@@ -63,6 +66,23 @@ def check(entry: dict[str, str]) -> bool:
     return True
 
 
+def with_torch_batches_joined(entries: list[dict[str, str]]) -> list[dict[str, str]]:
+    """The slowest come first."""
+    batches, others = defaultdict(list), []
+    for entry in entries:
+        folder = Path(entry["file"]).parent
+        if folder.name == "Unity" and USES_TORCH in entry["command"]:
+            batches[folder.parent.stem].append(entry)
+        else:
+            others.append(entry)
+    joined = []
+    for target, parts in batches.items():
+        whole = PASSED / f"{target}.cxx"
+        whole.write_text("".join(Path(part["file"]).read_text() for part in parts))
+        joined.append(parts[0] | {"file": str(whole)})
+    return joined + sorted(others, key=lambda entry: USES_TORCH not in entry["command"])
+
+
 def main(build: Path) -> int:
     entries = [
         entry
@@ -70,10 +90,9 @@ def main(build: Path) -> int:
         if entry["file"].endswith((".c", ".cpp", ".cxx"))
         and "cmake_pch" not in Path(entry["file"]).name
     ]
-    entries.sort(key=lambda entry: "Unity" not in entry["file"])  # The slowest go first.
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-        verdicts = list(pool.map(check, entries))
+        verdicts = list(pool.map(check, with_torch_batches_joined(entries)))
     print(f"clang-tidy: {sum(verdicts)} of {len(verdicts)} files and batches pass")
     return 0 if verdicts and all(verdicts) else 1
 

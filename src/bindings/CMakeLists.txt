@@ -9,4 +9,4 @@ target_link_libraries(_C PRIVATE plait_train pybind11::headers ${TORCH_ROOT}/lib
 # The bindings only convert arguments, and optimising pybind11's templates doubles the build time.
 target_compile_options(_C PRIVATE -O1)
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON
-                                    UNITY_BUILD_BATCH_SIZE 4)
+                                    UNITY_BUILD_BATCH_SIZE 8)

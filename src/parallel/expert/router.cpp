@@ -41,7 +41,7 @@ variable_list routed(const Router& router, const at::Tensor& hidden, const at::T
   return {weights.mul_(router.scale), experts, scores};
 }
 
-struct Route : torch::autograd::Function<Route> {
+struct RouteTokens : torch::autograd::Function<RouteTokens> {
   static variable_list forward(AutogradContext* context, const at::Tensor& hidden,
                                const at::Tensor& weight, const at::Tensor* bias,
                                const Router& router) {
@@ -129,7 +129,7 @@ Routing TokenChoiceTopKRouter::operator()(const at::Tensor& hidden, const at::Te
   // A narrow weight must not round wide tokens.
   const auto wide = weight.to(at::promote_types(hidden.scalar_type(), weight.scalar_type()));
   const auto results =
-      parallel::Route::apply(hidden.contiguous(), wide.contiguous(), constant, *this);
+      parallel::RouteTokens::apply(hidden.contiguous(), wide.contiguous(), constant, *this);
   return {results[0], results[1], results[2]};
 }
 
