@@ -1,6 +1,7 @@
 """Runs a test's function on several ranks."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -85,6 +86,7 @@ def line_of_ranks(device="cpu"):
 
 
 def _run_rank(pipe, path, rank, count, backend, deadline, settings, function, args):
+    gc.freeze()  # The collector would otherwise touch, and so copy, all that the rank inherited.
     try:
         torch.set_num_threads(1)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")

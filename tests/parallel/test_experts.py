@@ -263,7 +263,8 @@ def test_overlap_changes_no_gradient(schedule, policy):
         pipeline = Pipeline(stages, mesh["pipeline"], table, overlap=overlap)
         with torch.profiler.profile() as profile:
             loss = pipeline.step(inputs, lambda output, _: output.square().sum())
-        threads = {each.thread for each in profile.events() if each.name.startswith("experts")}
+        events = profile.profiler.kineto_results.events()  # profile.events() takes seconds.
+        threads = {each.start_thread_id() for each in events if each.name().startswith("experts")}
         assert len(threads) == 1 + overlap
         gradients = [x.grad for x in nn.ModuleList(stages).parameters() if x.grad is not None]
         results.append([loss, *(x.to_local() if hasattr(x, "to_local") else x for x in gradients)])
