@@ -29,7 +29,7 @@ bench: setup-dev
 	$(BIN)/python benchmarks/shares.py
 
 test: setup-dev
-	.venv/build/plait_tests --gtest_brief=1
+	bash scripts/shards.sh .venv/build/plait_tests --gtest_brief=1
 	.venv/build/plait_adaptor_tests --gtest_brief=1
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 	@$(MAKE) --no-print-directory sanitize

@@ -2,6 +2,7 @@
 # Builds Plait into .venv, skipping each step whose inputs have not changed.
 #
 #   --dev    Adds what the tests, benchmarks and linters need. Later runs remember it.
+#   --tools  The same, but stops once the library without torch can be built.
 #   TORCH    The torch to install. By default one already in .venv is kept.
 #   PYTHON   The interpreter of a new .venv.
 set -euo pipefail
@@ -142,7 +143,6 @@ dependency_inputs() {
 install_dependencies() {
   local lists=(-r requirements.txt) torch=${TORCH:-}
   [[ $dev == OFF ]] || lists+=(-r requirements-dev.txt)
-  .venv/bin/python -m pip --version &>/dev/null || .venv/bin/python -m ensurepip >/dev/null
   .venv/bin/python -c 'import importlib.metadata as m; m.version("torch")' 2>/dev/null ||
     torch=${torch:-$default_torch}
   if [[ -n $torch ]]; then
@@ -161,9 +161,9 @@ summarise_pip() { sed -nuE '/^ *Downloading .* [MG]B\)/p; s/^(Installing collect
 source_inputs() {
   local folders=(cmake include src)
   [[ ! -d integrations ]] || folders+=(integrations)
-  [[ $dev == OFF ]] || folders+=(tests benchmarks examples/comm)
+  [[ $dev == OFF ]] || folders+=(tests benchmarks examples)
   find CMakeLists.txt pyproject.toml requirements.txt "${folders[@]}" -type f -not -name '*.pyc' \
-    -not -path 'tests/*.py' -not -path 'benchmarks/*.py' -print0 | sort -z | xargs -0 sha256sum
+    -not -regex '\(tests\|benchmarks\|examples\)/.*\.\(py\|yaml\)' -print0 | sort -z | xargs -0 sha256sum
   find python -name '*.py' | sort
 }
 
@@ -203,7 +203,7 @@ when_changed() {
 
 [[ $(uname) == Linux ]] || die "Plait runs on Linux, not $(uname)."
 dev=OFF
-[[ ${1:-} != --dev && ! -e $stamps/dev ]] || dev=ON
+[[ ${1:-} != --dev && ${1:-} != --tools && ! -e $stamps/dev ]] || dev=ON
 choose_python
 check_system
 if [[ ! -e .venv/pyvenv.cfg ]]; then
@@ -212,6 +212,11 @@ if [[ ! -e .venv/pyvenv.cfg ]]; then
 fi
 mkdir -p "$stamps"
 [[ $dev == OFF ]] || touch "$stamps/dev"
+.venv/bin/python -c 'import pip' 2>/dev/null || .venv/bin/python -m ensurepip >/dev/null
+if [[ ${1:-} == --tools ]]; then
+  pip_install "${build_tools[@]}" | summarise_pip
+  exit
+fi
 when_changed dependency_inputs install_dependencies
 mpi=$(find_mpi) || true
 sources=$(source_inputs) # Read before the build, so that an edit made during it is not missed.
