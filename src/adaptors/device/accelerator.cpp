@@ -36,18 +36,21 @@ Accelerator::~Accelerator() {
 
 int Accelerator::count() {
   int devices = 0;
-  runtime_.call("GetDeviceCount", &devices);
+  const int status = runtime_.result_of("GetDeviceCount", &devices);
+  if (const auto failure = guarded([&] { runtime_.check("GetDeviceCount", status); })) {
+    fail<UsageError>("device", failure, " Check that this host has the device and its driver.");
+  }
   return devices;
 }
 
 void Accelerator::open(plait_device_info_t& info) {
   select();
   if (!vendor_.driver.prefix.empty()) {
-    guarded([&] { driver_.emplace(vendor_.driver, runtime_, "DeviceGet"); });
-  }
-  if (driver_ && driver_->has("DeviceGet") && driver_->has("DeviceGetName")) {
-    driver_->call("DeviceGet", &ordinal_, index_);
-    driver_->call("DeviceGetName", +info.model, int{sizeof info.model}, ordinal_);
+    guarded([&] {  // Each use of the driver has a way without it.
+      driver_.emplace(vendor_.driver, runtime_, "DeviceGet");
+      driver_->call("DeviceGet", &ordinal_, index_);
+      driver_->call("DeviceGetName", +info.model, int{sizeof info.model}, ordinal_);
+    });
   }
   if (runtime_.has("DeviceGetPCIBusId") &&
       runtime_.result_of("DeviceGetPCIBusId", +info.pci, int{sizeof info.pci}, index_) == 0) {

@@ -89,7 +89,7 @@ class Accelerator {
   const int index_;
   const VendorLibrary runtime_;
   std::optional<VendorLibrary> driver_;  ///< Some imitations of CUDA have none.
-  int ordinal_ = 0;                      ///< The driver's number for this device.
+  int ordinal_ = index_;                 ///< The driver's number for this device.
 
  private:
   void learn_not_ready();

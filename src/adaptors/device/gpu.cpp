@@ -17,6 +17,7 @@ constexpr unsigned kAtLeast = 0;
 Gpu::~Gpu() {
   guarded([&] {
     for (const auto& [function, memory] : word_memory_) {
+      select();
       give_back(function, memory);
     }
     if (module_ != nullptr) {

@@ -174,13 +174,16 @@ typedef const GLOBAL char* Input;
 
 KERNEL void plait_reduce(Input s0, Input s1, Input s2, Input s3, Input s4, Input s5, Input s6,
                          Input s7, GLOBAL char* target, struct Formula f) {
-  const Input sources[kTargetBuffer] = {s0, s1, s2, s3, s4, s5, s6, s7};
   const unsigned long first = THREAD * f.run;
   for (unsigned long i = first; i < first + f.run && i < f.count; ++i) {
     Bits total = 0;
     for (int s = 0; s < f.sources; ++s) {
       const unsigned is_wide = f.wide >> s & 1;
-      Bits value = load(sources[s] + f.offsets[s], is_wide ? f.wide_bytes : f.bytes, i);
+      // A GPU would have to keep an array of these in its memory.
+#define PICK(a, b) (s & 1 ? s##b + f.offsets[b] : s##a + f.offsets[a])
+      const Input data =
+          s & 4 ? (s & 2 ? PICK(6, 7) : PICK(4, 5)) : (s & 2 ? PICK(2, 3) : PICK(0, 1));
+      Bits value = load(data, is_wide ? f.wide_bytes : f.bytes, i);
       value = is_wide ? value : widen(f.format, f.bytes, value);
       value = f.scaled >> s & 1 ? combine(f.format, kMultiply, value, f.factor) : value;
       total = s == 0 ? value : combine(f.format, f.operation, total, value);

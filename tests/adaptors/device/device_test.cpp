@@ -156,6 +156,19 @@ TEST(Devices, PrefersTheRuntimeThatIsLoaded) {
   EXPECT_EQ(outcome_with("", check), "ok");
 }
 
+TEST(Devices, AnImitationOfCudaSaysThatItHasNoKernel) {
+  const auto check = [] {
+    setenv("PLAIT_DEVICE_RUNTIME", PLAIT_BUILD_DIR "/stand-ins/imitation/libcudart.so", 1);
+    testing::internal::CaptureStderr();
+    const auto device = Device::open("cuda", 1);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring,
+                        "[cuda] Reductions on cuda:1 will be staged through the host. ",
+                        testing::internal::GetCapturedStderr());
+    EXPECT_EQ(checks_of(device), concat(kBasics, ", hold, several holds"));
+  };
+  EXPECT_EQ(outcome_with("", check), "ok");
+}
+
 TEST(Devices, NamesAMissingRuntime) {
   const auto outcome_of_opening = [](const char* runtime, const char* adaptor, int index) {
     return outcome_with(runtime, [&] { Device::open(adaptor, index); });
@@ -176,6 +189,58 @@ TEST(Devices, NamesAMissingRuntime) {
 TEST(Devices, GivesTheRuntimesWordsForAFailure) {
   EXPECT_EQ(outcome_with("musa", [] { Device::open("musa", 0)->allocate(size_t{1} << 62); }),
             "Error [musa] In the musa adaptor: musaMalloc failed with error 2 (out of memory).");
+}
+
+// --- The kernel, through real compilers ---
+
+/// What a shell command prints.
+std::string printed_by(const std::string& command) {
+  const std::shared_ptr<FILE> pipe(popen(command.c_str(), "r"), pclose);  // NOLINT
+  std::string text(1 << 20, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), pipe.get()));
+  return text;
+}
+
+constexpr const char* kKernelFolder = "cd '" PLAIT_SOURCE_DIR "/src/adaptors/device' && ";
+
+TEST(DeviceKernel, CompilesForNvidiaToExactArithmeticInRegisters) {
+  const std::string nvcc = "/usr/local/cuda/bin/nvcc";
+  if (!std::filesystem::exists(nvcc)) {
+    GTEST_SKIP() << "There is no " << nvcc;
+  }
+  const std::string code =
+      printed_by(concat(kKernelFolder, "timeout 60 ", nvcc,
+                        " -ptx -arch=sm_80 --fmad=false -x cu -include formula.h kernel.h -o -"));
+  for (const char* wanted : {".entry plait_reduce(", "div.rn.f32", "div.rn.f64"}) {
+    EXPECT_TRUE(code.find(wanted) != std::string::npos) << wanted;
+  }
+  for (const char* unwanted : {"fma.", ".ftz", ".approx", ".local"}) {
+    EXPECT_TRUE(code.find(unwanted) == std::string::npos) << unwanted;
+  }
+}
+
+TEST(DeviceKernel, CompilesForAmd) {
+  const std::string outcome = outcome_with("", [] {
+    const SharedObject hiprtc({"libhiprtc.so", "libamdhip64.so"}, "");
+    int (*create)(void**, const char*, const char*, int, void*, void*) = nullptr;
+    int (*compile)(void*, int, const char**) = nullptr;
+    int (*measure)(void*, size_t*) = nullptr;
+    hiprtc.bind(create, "hiprtcCreateProgram");
+    hiprtc.bind(compile, "hiprtcCompileProgram");
+    hiprtc.bind(measure, "hiprtcGetCodeSize");
+    const std::string text = printed_by(concat(kKernelFolder, "cat formula.h kernel.h"));
+    std::array options = {"--gpu-architecture=gfx906", "-O3", "-ffp-contract=off"};
+    void* program = nullptr;
+    size_t size = 0;
+    ASSERT_EQ(create(&program, text.c_str(), "kernel.cu", 0, nullptr, nullptr), 0);
+    ASSERT_EQ(compile(program, options.size(), options.data()), 0);
+    ASSERT_EQ(measure(program, &size), 0);
+    EXPECT_GT(size, 4096);
+  });
+  if (outcome.starts_with("UsageError [load] Cannot load")) {
+    GTEST_SKIP() << "HIP is not installed.";
+  }
+  EXPECT_EQ(outcome, "ok");
 }
 
 // --- Tables that are wrong ---
