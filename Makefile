@@ -26,6 +26,7 @@ bench: setup-dev
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/links.py
+	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/shares.py
 
 test: setup-dev

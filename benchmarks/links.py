@@ -4,13 +4,12 @@ Of two ranks, each sends the whole buffer once. Use an otherwise idle machine.
 """
 
 import argparse
-import os
 import sys
 from functools import partial
 
 import torch
 from torch import distributed
-from wired import DEADLINE, LINKS, limit_link, race, run_wired
+from wired import LINKS, group_of, limit_link, race, run_wired
 
 WAYS = {
     "TCP on one link": ("plait", "tcp", LINKS[0]),
@@ -21,13 +20,8 @@ WAYS = {
 }
 
 
-def group_of(backend: str, net: str, links: str) -> distributed.ProcessGroup:
-    os.environ.update(PLAIT_NET=net, PLAIT_INTERFACE=links, GLOO_SOCKET_IFNAME=links)
-    return distributed.new_group(backend=backend, timeout=DEADLINE)
-
-
 def measure(options: argparse.Namespace) -> list[str]:
-    groups = [group_of(*way) for way in WAYS.values()]
+    groups = [group_of(backend, links, net=net) for backend, net, links in WAYS.values()]
 
     def seconds_of(elements: int, rounds: int) -> list[float]:
         values = torch.zeros(elements)
