@@ -74,6 +74,7 @@ Catalogue::Catalogue(const Fabric& fabric, Rendezvous& rendezvous) : fabric_(fab
                       choice.method.variant;) {
     choice.collective = static_cast<Collective>(collective);
     choice.method.algorithm = find_algorithm(name).value_or(Algorithm::kDirect);
+    choice.method.variant = delegates() ? choice.method.variant : kNoVariant;
     choices_.push_back(choice);
   }
 }
@@ -88,6 +89,8 @@ bool Catalogue::offers(Collective collective, Algorithm algorithm) const {
 void Catalogue::check(const Call& call, const Method& method) const {
   require(offers(call.collective, method.algorithm), name_of(call.collective), "There is no ",
           name_of(method.algorithm), " schedule of it for these ranks. Use another algorithm.");
+  require(method.variant == kNoVariant || delegates(), name_of(call.collective),
+          "No library joins all of these ranks, so none can take a whole call.");
 }
 
 void Catalogue::set_choices(const Choices& choices) {
@@ -120,7 +123,7 @@ Method Catalogue::modelled_method(const Call& call) const {
 
 Method Catalogue::untuned(const Call& call) const {
   Method method = cheapest(call, offered_.at(static_cast<size_t>(call.collective)));
-  method.variant = fabric_.has_libraries() && fabric_.clusters().is_one_host() ? 0 : kNoVariant;
+  method.variant = delegates() ? 0 : kNoVariant;
   return method;
 }
 

@@ -62,6 +62,7 @@ class Catalogue {
     return reduces(call.collective) && is_floating(call.type) && size_of(call.type) == 2;
   }
 
+  bool delegates() const { return fabric_.has_libraries() && fabric_.clusters().is_one_host(); }
   bool offers(Collective collective, Algorithm algorithm) const;
   Method untuned(const Call& call) const;
   Method cheapest(const Call& call, const std::vector<Algorithm>& algorithms) const;
