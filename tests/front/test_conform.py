@@ -1,6 +1,9 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 TOY = str(Path(__file__).parents[2] / ".venv/build/tests/libplait_toy_library.so")
 
@@ -28,3 +31,14 @@ def test_bench_counts_what_it_stages(run_plait):
     status, out, errors = run_plait("bench", "--device=host", "--min-size=1K", "--max-size=1K")
     assert status == 0 and "Wrong elements: 0" in out, errors
     assert "Staged through the host on rank 0: " in out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["plait", "nccl"])
+def test_a_real_gpu_passes(library):
+    if library == "nccl" and torch.cuda.device_count() < 3:
+        pytest.skip("NCCL needs a GPU for each rank.")
+    device, library = ("hip", library.replace("n", "r")) if torch.version.hip else ("cuda", library)
+    command = [sys.executable, "-m", "plait", "conform", "--device", device, "--library", library]
+    out = subprocess.check_output(command, text=True, timeout=300)
+    assert "94 of 94 reductions" in out and "Rank 0 staged 0 bytes" in out
