@@ -154,11 +154,15 @@ void Communicator::drain() {
 }
 
 std::shared_ptr<void> Communicator::allocate(size_t bytes) {
-  return share("allocate", [&] { return std::make_shared<Region>(bytes); });
+  const auto memory = share("allocate", [&] { return std::make_shared<Region>(bytes); });
+  return expose("allocate", memory, bytes, false);
 }
 
 std::shared_ptr<void> Communicator::register_memory(void* memory, size_t bytes) {
-  return share("register", [&] { return std::make_shared<Region>(memory, bytes); });
+  const bool on_device = parts_->fabric.equipment().device != nullptr;
+  const auto region = share(
+      "register", [&] { return on_device ? nullptr : std::make_shared<Region>(memory, bytes); });
+  return expose("register", {region, memory}, bytes, on_device);
 }
 
 Window Communicator::open_window(size_t bytes) {
@@ -191,9 +195,12 @@ std::shared_ptr<void> Communicator::share(std::string_view operation,
   std::shared_ptr<Region> region;
   const auto answers = gather_answers(parts_->engine, group(), operation, [&] {
     region = create();
-    return concat(region->segment().address(), ' ', region->segment().size());
+    return region ? concat(region->segment().address(), ' ', region->segment().size()) : "";
   });
-  if (ranks() > 1 && topology().is_one_host()) {
+  if (!region) {
+    return nullptr;
+  }
+  if (ranks() > 1 && topology().is_one_host() && std::ranges::count(answers, "") == 0) {
     std::vector<std::string> addresses(ranks());
     std::vector<size_t> sizes(ranks());
     for (int peer = 0; peer < ranks(); ++peer) {
@@ -207,6 +214,16 @@ std::shared_ptr<void> Communicator::share(std::string_view operation,
   }
   region->segment().close_file();
   return {region, region->data()};
+}
+
+std::shared_ptr<void> Communicator::expose(std::string_view operation,
+                                           const std::shared_ptr<void>& memory, size_t bytes,
+                                           bool on_device) {
+  RemoteMemory* const remote = remote_memory_of(parts_->fabric);
+  return remote == nullptr ? memory
+                           : remote->share(memory, bytes, on_device, [&](const auto& action) {
+                               return gather_answers(parts_->engine, group(), operation, action);
+                             });
 }
 
 std::unique_ptr<Communicator> Communicator::split(int colour, int key) {
@@ -246,7 +263,11 @@ Method Communicator::modelled_method(const Call& call) {
 }
 
 const Costs& Communicator::costs() const { return parts_->catalogue.costs(); }
-uint64_t Communicator::zero_copy_calls() const { return parts_->regions.calls(); }
+uint64_t Communicator::zero_copy_calls() const {
+  const RemoteMemory* const remote = remote_memory_of(parts_->fabric);
+  return remote != nullptr ? remote->calls.load() : parts_->regions.calls();
+}
+
 void Communicator::set_choices(const Choices& choices) { parts_->catalogue.set_choices(choices); }
 
 }  // namespace plait::comm

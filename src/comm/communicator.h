@@ -71,12 +71,13 @@ class Communicator {
   /// Waits until all started work has finished or failed.
   void drain();
 
-  /// Zeroed memory that the other ranks of the host map too, so that collectives on it need no
+  /// Zeroed host memory that the other ranks map or read too, so that calls on it need no
   /// staging. A collective, in which the sizes may differ. The memory lasts as long as the pointer,
   /// which may outlive the communicator.
   std::shared_ptr<void> allocate(size_t bytes);
   /// Likewise shares the caller's own private memory, which keeps its address and contents. Let go
-  /// of the pointer before freeing the memory. No thread may write it at either moment.
+  /// of the pointer before freeing the memory. No thread may write it at either moment. A
+  /// communicator that was made with a device takes that device's memory instead.
   std::shared_ptr<void> register_memory(void* memory, size_t bytes);
 
   /// Zeroed memory that the other ranks may put to. A collective, with one size on all ranks.
@@ -111,7 +112,7 @@ class Communicator {
   Method modelled_method(const Call& call);
   /// What that model knows of these ranks' machines.
   const Costs& costs() const;
-  /// How many collectives so far ran on shared buffers, where no method is played.
+  /// How many calls so far ran on shared or registered buffers, where no method is played.
   uint64_t zero_copy_calls() const;
   /// Replaces the tuned choices. Every rank gives the same, while no work is under way.
   void set_choices(const Choices& choices);
@@ -121,6 +122,8 @@ class Communicator {
   void join_library(int variant);
   std::shared_ptr<void> share(std::string_view operation,
                               const std::function<std::shared_ptr<Region>()>& create);
+  std::shared_ptr<void> expose(std::string_view operation, const std::shared_ptr<void>& memory,
+                               size_t bytes, bool on_device);
 
   std::unique_ptr<Parts> parts_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace plait::comm {
 namespace {
@@ -27,7 +28,13 @@ bool wants(const Task& receive, int peer, uint32_t tag) {
 
 }  // namespace
 
-Mailbox::Mailbox(const Fabric& fabric) : fabric_(fabric), peers_(fabric.group().ranks) {}
+Mailbox::Mailbox(const Fabric& fabric) : fabric_(fabric), peers_(fabric.group().ranks) {
+  for (int peer = 0; peer < fabric.group().ranks; ++peer) {
+    if (peer != fabric.group().rank && fabric.to(peer).remote_memory() != nullptr) {
+      peers_[peer].handover = std::make_unique<Handover>(fabric, peer);
+    }
+  }
+}
 
 void Mailbox::begin(Task& task, Request& owner) {
   fabric_.journal().record(task.call);
@@ -67,6 +74,7 @@ bool Mailbox::advance() {
     for (int turn = 0; turn < kTurn && receive_from(peer); ++turn) {
       moved = true;
     }
+    moved |= peers_[peer].handover && hand_over(peer);
   }
   return moved;
 }
@@ -79,9 +87,17 @@ bool Mailbox::send_to(int peer) {
   Transfer& send = sends.front();
   const Task& task = *send.task;
   const bool to_self = peer == fabric_.group().rank;
-  if (send.posted) {
-    if (!to_self && !fabric_.to(peer).is_flushed(kLane, peer)) {
-      return false;
+  Handover* const handover = peers_[peer].handover.get();
+  const auto fate = handover == nullptr      ? Handover::Fate::kDeclined
+                    : handover->holds_lane() ? Handover::Fate::kPending
+                                             : handover->fate_of(task);
+  if (fate == Handover::Fate::kPending ||
+      (send.posted && !to_self && !fabric_.to(peer).is_flushed(kLane, peer))) {
+    return false;
+  }
+  if (send.posted || fate == Handover::Fate::kTaken) {
+    if (handover != nullptr) {
+      handover->end_send();
     }
     finish(send);
     sends.pop_front();
@@ -118,6 +134,9 @@ bool Mailbox::send_to(int peer) {
 }
 
 bool Mailbox::listens_to(int peer) const {
+  if (const auto& handover = peers_[peer].handover; handover && handover->listens()) {
+    return !handover->is_closing();
+  }
   const auto& arriving = peers_[peer].arriving;
   return (arriving && (*arriving)->receive.task != nullptr) || !peers_[peer].takers.empty() ||
          std::ranges::any_of(receives_,
@@ -134,6 +153,30 @@ bool Mailbox::receive_from(int peer) {
     fabric_.to(peer).release(kLane, peer);
   }
   return static_cast<bool>(message);
+}
+
+void Mailbox::accept_note(int peer, const Header& header, const std::byte* payload) {
+  Handover& handover = *peers_[peer].handover;
+  if (!handover.hear(header, payload)) {
+    return;
+  }
+  const auto receive = std::ranges::find_if(
+      receives_, [&](const Transfer& open) { return wants(*open.task, peer, header.label); });
+  if (receive == receives_.end() || !handover.take(*receive->task)) {
+    return handover.decline();
+  }
+  receive->task->call.root = peer;
+  peers_[peer].reading = *receive;
+  receives_.erase(receive);
+}
+
+bool Mailbox::hand_over(int peer) {
+  const bool moved = peers_[peer].handover->advance();
+  if (!peers_[peer].handover->has_received()) {
+    return moved;
+  }
+  finish(std::exchange(peers_[peer].reading, {}));
+  return true;
 }
 
 void Mailbox::accept_put(int peer, const Header& header, const std::byte* payload) {
@@ -156,6 +199,9 @@ void Mailbox::accept_put(int peer, const Header& header, const std::byte* payloa
 void Mailbox::accept(int peer, const Header& header, const Source& payload) {
   if (header.call.collective == Collective::kPut) {
     return accept_put(peer, header, payload.data);
+  }
+  if (Handover::is_note(header) && peers_[peer].handover) {
+    return accept_note(peer, header, payload.data);
   }
   auto& arriving = peers_[peer].arriving;
   if (!arriving && header.call.is_valid()) {
@@ -217,6 +263,9 @@ void Mailbox::describe(Stall& stall) const {
     if (peer.arriving && (*peer.arriving)->receive.task != nullptr) {
       stall.transfers.push_back((*peer.arriving)->receive.task->call);
     }
+    if (peer.reading.task != nullptr) {
+      stall.transfers.push_back(peer.reading.task->call);
+    }
     if (!peer.takers.empty()) {
       stall.transfers.push_back(peer.takers.front().task->call);
     }
@@ -227,7 +276,7 @@ void Mailbox::describe(Stall& stall) const {
 }
 
 void Mailbox::abandon() {
-  peers_.assign(peers_.size(), {});
+  peers_ = std::vector<Peer>(peers_.size());
   receives_.clear();
   arrivals_.clear();
   finished_.clear();

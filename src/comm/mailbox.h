@@ -9,6 +9,7 @@
 
 #include "comm/diagnosis.h"
 #include "comm/fabric.h"
+#include "comm/handover.h"
 #include "comm/task.h"
 #include "comm/window.h"
 
@@ -21,6 +22,7 @@ class Request;
 /// A send streams to its peer in fragments. The peer reads them while it has a receive open that
 /// this rank could satisfy, and sets a message aside if its tag is not yet wanted.
 /// A put streams likewise, and is read while the peer awaits anything from this rank.
+/// Between registered buffers on two hosts, a Handover takes the place of the fragments.
 class Mailbox {
  public:
   explicit Mailbox(const Fabric& fabric);
@@ -60,12 +62,16 @@ class Mailbox {
     std::deque<Transfer> sends;
     std::optional<Arrivals::iterator> arriving;
     std::map<uint64_t, uint64_t> signals;
-    std::list<Transfer> takers;  // Of signals that are zero, oldest first.
+    std::list<Transfer> takers;          // Of signals that are zero, oldest first.
+    std::unique_ptr<Handover> handover;  // If its memory can be read.
+    Transfer reading;                    // The receive that has taken an offer.
   };
 
   bool send_to(int peer);
   bool receive_from(int peer);
   void accept(int peer, const Header& header, const Source& payload);
+  void accept_note(int peer, const Header& header, const std::byte* payload);
+  bool hand_over(int peer);
   void accept_put(int peer, const Header& header, const std::byte* payload);
   void deliver(Arrivals::iterator arrival, const Transfer& receive);
   void settle(Arrivals::iterator arrival);

@@ -11,6 +11,7 @@ Runner::Runner(const Fabric& fabric, Catalogue& catalogue, const Regions& region
       executor_(fabric),
       express_(fabric),
       zero_copy_(regions, fabric.group()),
+      far_copy_(fabric),
       libraries_(libraries),
       huddle_(fabric),
       delegation_(fabric),
@@ -32,7 +33,8 @@ void Runner::begin(const Task& task) {
   library_ = nullptr;
   number_ = fabric_.journal().enter(task.call);
   if (task.call.collective == Collective::kAllToAllV ||
-      (zero_copy_.may_serve(task) && !catalogue_.is_custom(task.call.collective))) {
+      ((zero_copy_.may_serve(task) || far_copy_.may_serve(task)) &&
+       !catalogue_.is_custom(task.call.collective))) {
     exchange_offers();
   } else {
     play_schedule();
@@ -47,6 +49,8 @@ void Runner::exchange_offers() {
   }
   if (zero_copy_.may_serve(*task_)) {
     zero_copy_.offer(*task_, made_);
+  } else if (far_copy_.may_serve(*task_)) {
+    far_copy_.offer(*task_, made_);
   }
   play(Phase::kOffers, exchange_, {});
 }
@@ -72,6 +76,8 @@ void Runner::take_offers() {
     } else {
       phase_ = Phase::kStranded;
     }
+  } else if (far_copy_.may_serve(*task_) && far_copy_.begin(*task_, taken_)) {
+    phase_ = Phase::kReading;
   } else {
     zero_copy_.decline();
     play_schedule();
@@ -146,6 +152,13 @@ bool Runner::advance() {
     }
     return moved;
   }
+  if (phase_ == Phase::kReading) {
+    moved = far_copy_.advance();
+    if (far_copy_.has_read()) {
+      play(Phase::kRound, far_copy_.end_reading(), {});
+    }
+    return moved || phase_ == Phase::kRound;
+  }
   if (phase_ == Phase::kDelegated) {
     phase_ = Phase::kFlush;
     moved = true;
@@ -157,6 +170,10 @@ bool Runner::advance() {
     }
     if (phase_ == Phase::kOffers) {
       take_offers();
+      return true;
+    }
+    if (phase_ == Phase::kRound && far_copy_.begin_next_round()) {
+      phase_ = Phase::kReading;
       return true;
     }
     if (phase_ == Phase::kBarrier) {
@@ -183,6 +200,7 @@ void Runner::describe(Stall& stall) const {
     stall.collective = {.call = task_->call,
                         .number = number_,
                         .awaited = phase_ == Phase::kHuddle      ? huddle_.awaited()
+                                   : phase_ == Phase::kReading   ? far_copy_.awaited()
                                    : phase_ == Phase::kDelegated ? std::nullopt
                                    : by_express_                 ? express_.awaited()
                                                                  : executor_.awaited(),
@@ -193,6 +211,7 @@ void Runner::describe(Stall& stall) const {
 void Runner::abandon() {
   phase_ = Phase::kIdle;
   zero_copy_.decline();
+  far_copy_.abandon();
   if (library_ != nullptr) {
     library_->abandon();
   }

@@ -7,6 +7,7 @@
 #include "comm/diagnosis.h"
 #include "comm/executor.h"
 #include "comm/express.h"
+#include "comm/far_copy.h"
 #include "comm/vendor/delegation.h"
 #include "comm/vendor/huddle.h"
 #include "comm/vendor/libraries.h"
@@ -17,7 +18,7 @@ namespace plait::comm {
 /// Takes one collective at a time through its phases, without ever waiting.
 ///
 /// Most calls are one schedule. Before an all_to_allv, or a call that shared buffers could serve,
-/// the ranks exchange offers; if all offer their buffers, the zero-copy leaf replaces the schedule.
+/// the ranks exchange offers; if all offer their buffers, a zero-copy leaf replaces the schedule.
 /// A cluster with a library huddles first, and then has that take the call or its share of it.
 class Runner {
  public:
@@ -42,6 +43,8 @@ class Runner {
     kDelegated,
     kSchedule,
     kBarrier,
+    kReading,
+    kRound,
     kFlush,
     kStranded
   };
@@ -60,6 +63,7 @@ class Runner {
   Executor executor_;
   Express express_;
   ZeroCopy zero_copy_;
+  FarCopy far_copy_;
   Libraries& libraries_;
   Huddle huddle_;
   Delegation delegation_;

@@ -12,6 +12,8 @@
 
 namespace plait::comm {
 
+class RemoteMemory;
+
 /// Messages keep their order within a lane, and a full lane never holds up the other.
 enum class Lane : uint8_t { kCollective, kPointToPoint };
 inline constexpr int kLanes = 2;
@@ -87,6 +89,8 @@ class Transport {
   virtual void ask(int peer) = 0;
   /// Tells every peer this rank's status now. It is told once more as the transport is destroyed.
   virtual void announce() = 0;
+  /// Null unless it can read its peers' registered buffers.
+  virtual RemoteMemory* remote_memory() const { return nullptr; }
 };
 
 }  // namespace plait::comm

@@ -10,8 +10,6 @@ namespace {
 
 // Below this, staging costs less than the offers and the barrier.
 constexpr size_t kLeastBytes = size_t{16} << 10;
-// In the place of a buffer that the other rank has no need of.
-constexpr Location kUnneeded{.offset = 1, .region = 0};
 
 bool is_given(Location location) { return location.region != 0 || location.offset != 0; }
 

@@ -19,6 +19,9 @@ struct Offer {
   uint64_t expected = 0;  ///< and those from it.
 };
 
+/// In the place of a buffer that the other rank has no need of.
+inline constexpr Location kUnneeded{.offset = 1, .region = 0};
+
 /// The leaf for shared buffers: each rank reads its peers' inputs where they lie. Of an all-reduce
 /// or a reduce, each computes a share, in rank order, and writes it to every output. It needs all
 /// ranks to have offered beforehand, and a barrier afterwards.

@@ -144,6 +144,13 @@ void Convoy::serve(std::span<const pollfd> polled) {
   }
 }
 
+void Convoy::probe() {
+  if (!is_gone_) {
+    courier_.probe(Clock::now());
+    move_on();
+  }
+}
+
 void Convoy::check_lifeline(size_t index, Clock::time_point now) {
   Link& link = links_[index];
   char ignored = 0;

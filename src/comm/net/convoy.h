@@ -39,8 +39,12 @@ class Convoy {
   Clock::time_point deadline() const;
   /// Follows a poll of what `watch_routes` added.
   void serve(std::span<const pollfd> polled);
+  /// Finds out whether idle links still work.
+  void probe();
 
   bool is_gone() const { return is_gone_; }
+  bool is_dead(size_t link) const { return is_gone_ || links_[link].is_dead; }
+  const std::string& name_of_link(size_t link) const { return links_[link].name; }
   /// "the link from 10.0.0.1 to rank 1 at 10.0.0.2", if one has never answered.
   std::optional<std::string> unproven_link() const;
 
@@ -66,8 +70,8 @@ class Convoy {
   bool is_ready(size_t channel);
   void move_on();
 
-  std::vector<Link> links_;
   Courier courier_;
+  std::vector<Link> links_;  // Closed first, so that the peer takes no rail's end for a fault.
   std::array<Waiter, Courier::kChannels> waiters_;
   Clock::time_point gone_at_ = Clock::time_point::max();
   bool is_gone_ = false;

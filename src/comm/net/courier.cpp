@@ -91,6 +91,14 @@ void Courier::expire(Clock::time_point now) {
   }
 }
 
+void Courier::probe(Clock::time_point now) {
+  for (Track& track : tracks_) {
+    if (!track.is_abandoned && track.path.bytes_in_flight() == 0) {
+      send_probe(track, now);
+    }
+  }
+}
+
 void Courier::transmit(Clock::time_point now) {
   for (Track& track : tracks_) {
     track.is_full = track.is_abandoned;

@@ -31,6 +31,8 @@ class Courier {
   bool receive(size_t rail, Clock::time_point now);
   /// Gives up on overdue packets, so receive first.
   void expire(Clock::time_point now);
+  /// Puts a packet on each idle rail, so that one which has died falls silent.
+  void probe(Clock::time_point now);
   void transmit(Clock::time_point now);
   /// When `expire` is next due, if nothing arrives.
   Clock::time_point deadline() const;

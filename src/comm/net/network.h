@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,6 +34,9 @@ class Network {
   size_t port_at(const Address& address);
   size_t ports() const { return ports_.size(); }
   void* port(size_t index) const { return ports_[index].second; }
+
+  /// For all use of the ports and their links, once they are connected.
+  std::mutex mutex;
 
  private:
   const NetworkAdaptor table_;

@@ -67,18 +67,16 @@ class Relay::End final : public Pipe {
 };
 
 Relay::Relay(Rendezvous& rendezvous, const std::vector<int>& peers, const Wiring& wiring)
-    : network_(wiring.network) {
-  auto junctions = connect_junctions(rendezvous, peers, wiring, network_);
+    : network_(std::make_shared<Network>(wiring.network)), mutex_(network_->mutex) {
+  auto junctions = connect_junctions(rendezvous, peers, wiring, *network_);
   try {
     rendezvous.step("rails", [&] {
       for (auto& [peer, own] : junctions) {
-        std::vector<Route> routes;
-        for (Junction& junction : own) {
-          routes.push_back({std::move(junction.packets), std::move(junction.lifeline)});
-        }
-        convoys_.try_emplace(peer, std::move(routes), rendezvous.group().name(peer));
+        add(peer, std::move(own), rendezvous.group().name(peer));
       }
-      junctions.clear();
+      if (network_->can_read()) {
+        memory_.emplace(network_, wiring.device, haulers_, work_);
+      }
       thread_ = std::thread([this] { serve(); });
       await_links(rendezvous.group(), deadline_after(rendezvous.timeout() / 4 * 3));
       return "";
@@ -91,6 +89,19 @@ Relay::Relay(Rendezvous& rendezvous, const std::vector<int>& peers, const Wiring
 
 Relay::~Relay() { stop(); }
 
+void Relay::add(int peer, std::vector<Junction> junctions, const std::string& name) {
+  std::vector<Route> routes;
+  std::vector<std::unique_ptr<NetworkLink>> twins;
+  for (Junction& junction : junctions) {
+    routes.push_back({std::move(junction.packets), std::move(junction.lifeline)});
+    twins.push_back(std::move(junction.memory));
+  }
+  Convoy& convoy = convoys_.try_emplace(peer, std::move(routes), name).first->second;
+  if (network_->can_read()) {
+    haulers_.try_emplace(peer, std::move(twins), convoy);
+  }
+}
+
 void Relay::stop() {
   {
     const std::scoped_lock lock(mutex_);
@@ -100,6 +111,9 @@ void Relay::stop() {
   if (thread_.joinable()) {
     thread_.join();
   }
+  const std::scoped_lock lock(mutex_);  // Any thread may deregister memory meanwhile.
+  convoys_.clear();
+  haulers_.clear();
 }
 
 std::unique_ptr<Pipe> Relay::pipe(int peer, Channel channel) {
@@ -116,6 +130,10 @@ void Relay::serve() {
       convoy.watch_routes(descriptors);
       deadline = std::min(deadline, convoy.deadline());
     }
+    for (const auto& [peer, hauler] : haulers_) {
+      hauler.watch(descriptors);
+      deadline = std::min(deadline, hauler.deadline());
+    }
     wakes_at_ = deadline;
     lock.unlock();
     const auto left = std::chrono::ceil<Duration>(deadline - Clock::now());
@@ -125,9 +143,16 @@ void Relay::serve() {
       work_.clear();
     }
     lock.lock();
-    for (auto polled = std::span(descriptors).subspan(1); auto& [peer, convoy] : convoys_) {
+    auto polled = std::span(descriptors).subspan(1);
+    for (auto& [peer, convoy] : convoys_) {
       convoy.serve(polled.first(convoy.descriptors()));
       polled = polled.subspan(convoy.descriptors());
+    }
+    for (auto& [peer, hauler] : haulers_) {
+      if (hauler.serve(polled.first(hauler.descriptors()))) {
+        memory_->news().ring();
+      }
+      polled = polled.subspan(hauler.descriptors());
     }
   }
 }

@@ -7,6 +7,7 @@
 
 #include "comm/net/convoy.h"
 #include "comm/net/junction.h"
+#include "comm/net/remote_memory.h"
 
 namespace plait::comm {
 
@@ -22,20 +23,25 @@ class Relay {
 
   /// It must not be used once the relay is destroyed.
   std::unique_ptr<Pipe> pipe(int peer, Channel channel);
+  /// Null unless the network can read.
+  RemoteMemory* remote_memory() { return memory_ ? &*memory_ : nullptr; }
 
  private:
   class End;
 
+  void add(int peer, std::vector<Junction> junctions, const std::string& name);
   void serve();
   void stop();
   void await_links(const Group& group, Clock::time_point deadline);
 
-  std::mutex mutex_;
-  Network network_;
+  const std::shared_ptr<Network> network_;
+  std::mutex& mutex_;
   std::map<int, Convoy> convoys_;
   Clock::time_point wakes_at_ = Clock::time_point::min();
   bool is_stopping_ = false;
   Wakeup work_;
+  std::map<int, Hauler> haulers_;
+  std::optional<RemoteMemory> memory_;
   std::thread thread_;
 };
 

@@ -148,6 +148,9 @@ class TcpTransport final : public Transport {
 
   void arm(std::vector<pollfd>& descriptors) override {
     descriptors.push_back(control_->news().watch());
+    if (is_reading()) {
+      descriptors.push_back(remote_memory()->news().watch());
+    }
     for (size_t index = 0; index < lanes_.size(); ++index) {
       const pollfd wanted =
           lanes_[index] ? lanes_[index]->watch(is_awaited_[index]) : pollfd{-1, 0, 0};
@@ -159,18 +162,28 @@ class TcpTransport final : public Transport {
 
   void disarm() override {
     control_->news().clear();
+    if (is_reading()) {
+      remote_memory()->news().clear();
+    }
     is_awaited_.assign(lanes_.size(), false);
   }
 
   Status status(int peer) const override { return control_->status(peer); }
   void ask(int peer) override { control_->ask(peer); }
   void announce() override { control_->announce(); }
+  RemoteMemory* remote_memory() const override {
+    return relay_ ? relay_->remote_memory() : nullptr;
+  }
 
  private:
   static size_t index_of(Lane lane, int peer) {
     return static_cast<size_t>(peer) * kLanes + static_cast<size_t>(lane);
   }
   Stream& stream(Lane lane, int peer) { return *lanes_[index_of(lane, peer)]; }
+
+  bool is_reading() const {
+    return remote_memory() != nullptr && remote_memory()->directory().is_in_use();
+  }
 
   void cut_off(int peer) {
     for (const Lane lane : {Lane::kCollective, Lane::kPointToPoint}) {

@@ -47,28 +47,35 @@ Wiring Wiring::agree(Rendezvous& rendezvous, std::shared_ptr<Device> device) {
     const auto [network, shares_memory, is_one_host] = NetSetting::own();
     wiring.network = network;
     const NetworkAdaptor table = load_network_adaptor(network);
-    return concat(table.head.name, ' ', network == "tcp" || network == "udp", ' ', shares_memory,
-                  ' ', is_one_host, ' ',
+    return concat(table.head.name, table.read != nullptr ? " 1 " : " 0 ",
+                  network == "tcp" || network == "udp", ' ', shares_memory, ' ', is_one_host, ' ',
                   wiring.wish.named ? names_in(*wiring.wish.named).size() : 1);
   };
   bool is_first_built_in = false;
+  bool can_first_read = false;
   for (int rank = 0; const std::string& text : rendezvous.step("wiring", describe)) {
     std::string name;
+    bool can_read = false;
     bool is_built_in = false;
     bool shares_memory = false;
     bool is_one_host = false;
-    std::istringstream(text) >> name >> is_built_in >> shares_memory >> is_one_host >>
+    std::istringstream(text) >> name >> can_read >> is_built_in >> shares_memory >> is_one_host >>
         wiring.interfaces.emplace_back(1);
     wiring.shares_memory.push_back(shares_memory);
     wiring.is_one_host |= is_one_host;
     if (rank == 0) {
       wiring.network_name = name;
       is_first_built_in = is_built_in;
+      can_first_read = can_read;
     }
     if (is_built_in != is_first_built_in || (!is_built_in && name != wiring.network_name)) {
       rendezvous.refuse<UsageError>(
           concat("The ranks ask for different networks: ", wiring.network_name, " and, on ",
                  rendezvous.group().name(rank), ", ", name, ". Give all the same PLAIT_NET."));
+    }
+    if (can_read != can_first_read) {
+      rendezvous.refuse<UsageError>(concat("The ", name, " adaptor can read memory on some ranks ",
+                                           "only. Give all the same build of the plugin."));
     }
     if (is_built_in && name == "udp") {
       wiring.network = wiring.network_name = name;

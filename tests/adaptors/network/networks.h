@@ -23,6 +23,11 @@ inline bool is_built(const std::string& network) {
     GTEST_SKIP() << "This build has no " << (network) << "."; \
   }
 
+#define SKIP_WITHOUT_HOSTS()                                             \
+  if (!TwoHosts::are_possible()) {                                       \
+    GTEST_SKIP() << "This needs network namespaces, veth and iproute2."; \
+  }
+
 /// In a forked rank. From then on the stand-in is the process's libibverbs.
 inline VerbsControls& verbs_stand_in() {
   static const SharedObject library({PLAIT_BUILD_DIR "/stand-ins/verbs/libibverbs.so.1"}, "");

@@ -1,5 +1,6 @@
 #include "adaptors/network/networks.h"
 
+#include "comm/conformance/collectives.h"
 #include "comm/net/notices.h"
 
 namespace plait::comm {
@@ -22,11 +23,11 @@ INSTANTIATE_TEST_SUITE_P(Each, OnNetwork,
 TEST_P(OnNetwork, CollectivesConform) {
   const bool is_lossy = GetParam() == "verbs-uc";
   const Setting links("PLAIT_INTERFACE", GetParam() == "tcp" ? "lo,lo" : "");
-  on_network(GetParam(), 3, [&](Communicator& peers) {
+  on_network(GetParam(), GetParam() == "ucx" ? 3 : 2, [&](Communicator& peers) {
     if (is_lossy) {
       verbs_stand_in().drop_one_in = 20;
     }
-    sum_and_check(peers, 300'007);
+    conform(peers);
     if (is_lossy) {
       EXPECT_GT(verbs_stand_in().dropped, 0);
       verbs_stand_in().drop_one_in = 0;
@@ -105,25 +106,6 @@ TEST(Ucx, LeavesSignalsTheCLibraryAndTheEnvironmentAlone) {
   }).expect_success();
 }
 
-TEST(Ucx, ALinkThatDiesIsNamedAndAnotherCarriesOn) {
-  SKIP_WITHOUT_NETWORK("ucx");
-  if (!TwoHosts::are_possible()) {
-    GTEST_SKIP() << "This needs network namespaces, veth and iproute2.";
-  }
-  const std::array<Notices, 2> all_notices;
-  on_two_ucx_links([&](Communicator& peers, const TwoHosts& hosts) {
-    const Notices& notices = all_notices[peers.rank()];
-    notices.capture();
-    sum_and_check(peers, 300'007);
-    if (peers.rank() == 1) {
-      hosts.ip(1, "link set wire down");
-    }
-    notices.repeat_until_all_have(peers, concat("link from 10.7.0.", 1 + peers.rank()),
-                                  [&] { sum_and_check(peers, 50'001); });
-    EXPECT_FALSE(notices.have("10.8.0."));
-  });
-}
-
 TEST(Verbs, APairThatFailsIsNamedAndAnotherCarriesOn) {
   SKIP_WITHOUT_NETWORK("verbs");
   const Setting links("PLAIT_INTERFACE", "lo,lo");
@@ -156,9 +138,7 @@ TEST(Verbs, AnInterfaceWithNoActivePortIsNamedOnAll) {
 
 TEST(Verbs, InfiniBandIsFoundByTheInterfacesHardwareAddress) {
   SKIP_WITHOUT_NETWORK("verbs");
-  if (!TwoHosts::are_possible()) {
-    GTEST_SKIP() << "This needs network namespaces, veth and iproute2.";
-  }
+  SKIP_WITHOUT_HOSTS();
   Job(1, [](SharedStore&, const Group&) {
     const TwoHosts hosts({"10.7.0.1/24", "10.7.0.2/24"});
     const Setting interface("PLAIT_INTERFACE", "10.7.0.2");

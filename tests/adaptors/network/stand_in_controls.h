@@ -6,7 +6,7 @@
 /// How a test steers and watches the stand-in for libibverbs, which exports one `stand_in_verbs`.
 struct VerbsControls {
   std::atomic<int> drop_one_in = 0;  ///< Of the sends of unreliable connections.
-  std::atomic<int> cut_pair = -1;    ///< Counted as they were made. It reaches nobody any more.
+  std::atomic<int> cut_pair = -1;    ///< Counted as they were made. It hears nothing any more.
   std::atomic<bool> is_port_down = false;
   std::atomic<bool> holds_reads = false;  ///< Peers' reads go unanswered meanwhile.
 

@@ -71,6 +71,14 @@ void Pair::serve(bool is_idle) {
     }
     const bool hears = !is_cut && (state == IBV_QPS_RTR || state == IBV_QPS_RTS) &&
                        head.first_sequence == attributes.rq_psn;
+    if (head.kind == Head::kAnswer && (head.status != IBV_WC_SUCCESS || !hears)) {
+      fail(hears ? head.status : IBV_WC_RETRY_EXC_ERR);
+      continue;
+    }
+    if (!hears && qp_type == IBV_QPT_RC) {
+      // In the place of the sender's timer.
+      transmit({Head::kAnswer, IBV_WC_RETRY_EXC_ERR});
+    }
     if (hears && !take(head, std::string_view(waiting).substr(sizeof head))) {
       break;
     }
@@ -79,10 +87,10 @@ void Pair::serve(bool is_idle) {
     transmit({Head::kProbe});
   }
   for (; !leaving.empty(); leaving.pop_front()) {
-    if (!is_cut && send(socket, leaving.front().data(), leaving.front().size(), 0) >= 0) {
+    if (send(socket, leaving.front().data(), leaving.front().size(), 0) >= 0) {
       continue;
     }
-    if (!is_cut && errno == EAGAIN) {
+    if (errno == EAGAIN) {
       break;
     }
     if (is_idle && !sends.empty()) {
@@ -118,7 +126,7 @@ bool Pair::take(const Head& head, std::string_view payload) {
     read.done += payload.copy(memory, payload.size());
     stand_in_verbs.bytes_read += payload.size();
   } else if (head.kind == Head::kAnswer) {
-    head.status == IBV_WC_SUCCESS ? complete(sends, head.status) : fail(head.status);
+    complete(sends, IBV_WC_SUCCESS);
   }
   return true;
 }

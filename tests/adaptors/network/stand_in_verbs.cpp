@@ -32,7 +32,7 @@ std::array<ibv_device, 2> devices;
 
 bool is_roce(const ibv_context* context) { return context->device == &devices[1]; }
 ibv_mtu mtu_of(const ibv_context* context) {
-  return is_roce(context) ? IBV_MTU_1024 : IBV_MTU_4096;
+  return is_roce(context) ? IBV_MTU_4096 : IBV_MTU_2048;
 }
 auto lock_nic() { return std::unique_lock(Nic::own().mutex); }
 

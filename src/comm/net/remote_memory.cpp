@@ -1,0 +1,52 @@
+#include "comm/net/remote_memory.h"
+
+namespace plait::comm {
+
+std::shared_ptr<void> RemoteMemory::share(const std::shared_ptr<void>& memory, size_t bytes,
+                                          bool on_device, const Gather& gather) {
+  std::shared_ptr<Registration> own;
+  const auto notices = gather([&] {
+    own = std::make_shared<Registration>(network_, memory, bytes,
+                                         on_device ? device_.get() : nullptr);
+    if (!scratch_) {
+      scratch_ = std::make_unique<Registration>(
+          network_,
+          on_device ? device_->allocate(kScratchBytes)
+                    : std::shared_ptr<void>(std::make_unique_for_overwrite<char[]>(kScratchBytes)),
+          kScratchBytes, on_device ? device_.get() : nullptr);
+    }
+    return directory_.notice_of(*own);
+  });
+  directory_.add(notices);
+  gather([] { return ""; });
+  directory_.start_using(own);
+  return {own, memory.get()};
+}
+
+std::shared_ptr<const Haul> RemoteMemory::read(int peer, Location from, const Registration& into,
+                                               std::byte* to, size_t bytes) {
+  const auto haul = std::make_shared<Haul>();
+  haul->shelf = directory_.resolve(peer, from, bytes);
+  if (!haul->shelf) {
+    fail("read", "A peer offers a buffer that it never registered. Give every rank the same build ",
+         "of Plait.");
+  }
+  haul->from = haul->shelf->address + from.offset;
+  haul->to = to;
+  haul->registrations = into.handles();
+  haul->left = bytes;
+  const std::scoped_lock lock(network_->mutex);
+  haulers_.at(peer).start(haul);
+  work_.ring();
+  return haul;
+}
+
+void RemoteMemory::withdraw() {
+  const std::scoped_lock lock(network_->mutex);
+  for (auto& [peer, hauler] : haulers_) {
+    hauler.close();
+  }
+  work_.ring();
+}
+
+}  // namespace plait::comm
