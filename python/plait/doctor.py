@@ -48,16 +48,17 @@ def examine() -> int:
     def native(*checks: Callable[[Any], Findings]) -> list[Check]:
         return [partial(check, core) for check in checks] if core else []
 
-    # Whatever forks ranks comes before the devices, since CUDA does not survive a fork.
+    # Whatever forks comes before the devices, since CUDA does not survive a fork.
     sections: dict[str, list[Check]] = {
         "Versions": [_versions, lambda: [verdict]],
         "Processors": [_processors, *native(_instruction_set)],
         "Transports": native(_transports, _interfaces),
+        "Topology": native(_topology),
+        "Adaptors": native(_adaptors, _optional_parts),
         "Tuning": native(_tuning),
         "Settings": [_settings, *native(_try_settings)],
         "Devices": [_devices],
         "torch.distributed": [_backends],
-        "Plugins": [_plugins, *native(_optional_parts)],
     }
     console, problems = PlainConsole(), 0
     for title, checks in sections.items():
@@ -197,6 +198,18 @@ def _interfaces(core: Any) -> Findings:
         yield Finding("to other hosts", str(error), bool(os.environ.get("PLAIT_INTERFACE")))
 
 
+def _translated(findings: Iterable[Any]) -> Findings:
+    return [Finding(each.subject, each.text, each.is_problem) for each in findings]
+
+
+def _topology(core: Any) -> Findings:
+    return _translated(core.examine_topology(_PATIENCE))
+
+
+def _adaptors(core: Any) -> Findings:
+    return _translated(core.examine_adaptors(_PATIENCE))
+
+
 def _tuning(core: Any) -> Findings:
     if (path := core.table_path()) is None:
         yield Finding("table", "none, so the cost model chooses. Set PLAIT_TUNING to a file.")
@@ -219,15 +232,11 @@ def _settings() -> Findings:
 
 def _try_settings(core: Any) -> Findings:
     def connect(store: "Store", rank: int, ranks: int) -> None:
-        os.environ["PLAIT_TUNING"] = "off"  # The table has its own section.
+        os.environ.update(PLAIT_TUNING="off", PLAIT_TOPOLOGY="")  # Both have their own sections.
         core.Communicator(store, rank, ranks, _PATIENCE)
 
     fork_ranks(Program(connect, Limits(_PATIENCE.seconds)), ranks=1)
     yield Finding("communicator", "connects with these settings")
-
-
-def _plugins() -> Findings:
-    yield Finding("loaded", "none; this release has no plugins")
 
 
 def _optional_parts(core: Any) -> Findings:

@@ -14,6 +14,7 @@ using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_comm(py::module_& m);
 void bind_schedules(py::module_& m);
+void bind_topology(py::module_& m);
 void bind_backend(py::module_& m);
 void bind_data(py::module_& m);
 void bind_dtensor(py::module_& m);

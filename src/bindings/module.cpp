@@ -30,6 +30,7 @@ PYBIND11_MODULE(_C, m) {
   py::register_exception_translator(translate_error);
   bind_comm(m);
   bind_schedules(m);
+  bind_topology(m);
   bind_backend(m);
   bind_data(m);
   bind_dtensor(m);

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -21,6 +22,8 @@ def test_a_healthy_installation(run_plait):
         r"shared buffers +works",
         r"TCP on loopback +works",
         r"lo +127.0.0.1/8",
+        r"Topology *\n +(host +.*, as hwloc finds it|unknown +.*Install hwloc)",
+        r"device adaptors +host \(\d+\)",
         r"plait +registered",
         r"tuned for +four ranks on one host \(choices: 3\)",
         rf"PLAIT_TUNING +{re.escape(str(TABLE))}",
@@ -33,10 +36,24 @@ def test_a_healthy_installation(run_plait):
 def test_each_problem_is_named_and_hides_nothing_else(run_plait, tmp_path):
     (tmp_path / "t.json").write_text('{"version": 99}')
     settings = dict(PLAIT_TUNING="t.json", PLAIT_NET="pigeon", PLAIT_INTERFACE="absent0")
-    status, report, _ = run_plait("doctor", **settings)
-    assert status == 1 and "Problems found: 3" in report and report.count("works") == 3
-    for words in ["t.json has version 99", "PLAIT_NET=pigeon is not", "PLAIT_INTERFACE=absent0 is"]:
+    status, report, _ = run_plait("doctor", PLAIT_TOPOLOGY="t.json", **settings)
+    assert status == 1 and "Problems found: 4" in report and report.count("works:") == 3
+    for words in [
+        "t.json has version 99",
+        "t.json has 99 at version",
+        "PLAIT_NET=pigeon is not",
+        "PLAIT_INTERFACE=absent0 is",
+    ]:
         assert re.search(f"PROBLEM.*{words}", report), report
+
+
+def test_a_file_takes_the_place_of_hwloc(run_plait, tmp_path):
+    host = {"name": "*", "numa": [{"node": 7, "cores": "0-3"}], "nics": [{"rdma": "mlx5_9"}]}
+    (tmp_path / "hosts.json").write_text(json.dumps({"version": 1, "hosts": [host]}))
+    status, report, _ = run_plait("doctor", PLAIT_TOPOLOGY="hosts.json")
+    assert status == 0, report
+    for line in [r'as "\*" in hosts.json', r"NUMA node 7 +cores 0-3", r"mlx5_9 +NIC, RDMA"]:
+        assert re.search(line, report), report
 
 
 @pytest.mark.parametrize("broken", ["core", "torch"])

@@ -14,7 +14,6 @@
 #include <tuple>
 
 #include "base/error.h"
-#include "base/settings.h"
 #include "comm/net/socket.h"
 
 namespace plait::comm {
@@ -116,7 +115,7 @@ std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scop
                         interface.address.family != AF_INET);
     });
   };
-  if (setting) {
+  if (setting && setting != kAllNearest) {
     const std::vector<std::string> names = names_in(*setting);
     std::vector<Interface> firsts;
     for (const std::string& name : names) {
@@ -133,9 +132,7 @@ std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scop
     return names.size() > 1 ? firsts : chosen;
   }
   if (scope != Scope::kLoopback) {
-    take([](const Interface& interface) {
-      return !interface.is_loopback && !interface.address.is_link_local();
-    });
+    take([](const Interface& interface) { return interface.may_reach_others(); });
   }
   if (scope != Scope::kNetwork && chosen.empty()) {
     // Routers keep public addresses on the loopback interface too.
@@ -152,15 +149,6 @@ std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scop
   return chosen;
 }
 
-InterfaceWish InterfaceWish::of_setting() { return {text_setting(kInterfaceSetting)}; }
-
-InterfaceWish InterfaceWish::near(const std::string& /*pci*/) { return of_setting(); }
-
-std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scope scope,
-                                         const InterfaceWish& wish) {
-  return choose_interfaces(all, scope, wish.named);
-}
-
 std::vector<Endpoint> order_offers(std::vector<OfferedEndpoint> offers,
                                    const std::vector<Interface>& own) {
   std::ranges::stable_sort(offers, {}, [&](const OfferedEndpoint& offer) {
@@ -170,7 +158,7 @@ std::vector<Endpoint> order_offers(std::vector<OfferedEndpoint> offers,
     bool shares_family = false;
     for (const Interface& interface : own) {
       is_own |= interface.address == address;
-      if (interface.is_up && !interface.is_loopback && !interface.address.is_link_local()) {
+      if (interface.may_reach_others()) {
         shares_subnet |= interface.address.shares_prefix(address, interface.prefix);
         shares_family |= interface.address.family == address.family;
       }

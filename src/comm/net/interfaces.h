@@ -7,10 +7,15 @@
 #include <vector>
 
 #include "comm/net/address.h"
+#include "comm/topology/nearest.h"
 
 namespace plait::comm {
 
+class Rendezvous;
+
 inline constexpr const char* kInterfaceSetting = "PLAIT_INTERFACE";
+/// Its value that names no interface, but asks for all the NICs that are equally nearest.
+inline constexpr const char* kAllNearest = "nearest";
 /// That a rank listens on.
 inline constexpr size_t kMostOffers = 8;
 
@@ -25,6 +30,7 @@ struct Interface {
 
   /// Whether its name is that of a bridge to containers or virtual machines.
   bool is_bridge() const;
+  bool may_reach_others() const { return is_up && !is_loopback && !address.is_link_local(); }
 };
 
 enum class Scope : uint8_t { kLoopback, kNetwork, kNetworkOrLoopback };
@@ -43,14 +49,22 @@ std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scop
 /// Which interfaces a rank wants.
 struct InterfaceWish {
   static InterfaceWish of_setting();
-  /// Of a rank whose device has that PCI address, which may be empty.
-  static InterfaceWish near(const std::string& pci);
+  /// Of a rank whose device has that PCI address, which may be empty. Without its `rendezvous` it
+  /// takes itself for the first rank of its host, in a job that has others. Throws a UsageError.
+  static InterfaceWish near(const std::string& pci, const Rendezvous* rendezvous = nullptr);
 
   std::optional<std::string> named;  ///< As PLAIT_INTERFACE lists them.
+  std::optional<hardware::Site> site = {};
 };
 
+/// If the wish names none, the NIC that is nearest to its site comes first, and the others stay.
 std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scope scope,
                                          const InterfaceWish& wish);
+
+/// Those of `all` that may be a rank's nearest. Throws a UsageError if a file gives `machine` an
+/// interface that this host lacks.
+std::vector<hardware::Outlet> outlets_of(const hardware::Machine& machine,
+                                         const std::vector<Interface>& all);
 
 /// Where a rank listens.
 struct OfferedEndpoint {

@@ -41,6 +41,11 @@ TEST(Interfaces, TheRoutedOneComesFirstAndLoopbackNever) {
   }
 }
 
+TEST(Interfaces, AskingForTheNearestNamesNoInterface) {
+  EXPECT_EQ(chosen(busy_host(), kNetwork, "nearest"), chosen(busy_host(), kNetwork));
+  EXPECT_EQ(chosen(busy_host(), kLoopback, "nearest"), "127.0.0.1 ");
+}
+
 TEST(Interfaces, OneHostUsesLoopbackAlone) {
   EXPECT_EQ(chosen(busy_host(), kLoopback), "127.0.0.1 ");
   EXPECT_EQ(chosen({busy_host().front(), busy_host().back()}, kLoopback), "::1 ");

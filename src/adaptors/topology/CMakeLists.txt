@@ -1,0 +1,12 @@
+find_path(HWLOC_INCLUDE_DIR hwloc.h)
+find_library(HWLOC_LIBRARY hwloc)
+if(NOT HWLOC_INCLUDE_DIR OR NOT HWLOC_LIBRARY)
+  return()
+endif()
+# From 2.1, and before 3, which describes OS devices differently.
+file(STRINGS ${HWLOC_INCLUDE_DIR}/hwloc.h version REGEX "^#define HWLOC_API_VERSION 0x0002")
+if(version AND NOT version MATCHES 0x000200)
+  plait_add_module(hwloc hwloc.cpp)
+  target_include_directories(plait_hwloc SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+  target_link_libraries(plait_hwloc PRIVATE ${HWLOC_LIBRARY})
+endif()
