@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "comm/device/device.h"
 #include "comm/net/interfaces.h"
+#include "comm/net/network.h"
 #include "comm/topology/discovery.h"
 #include "comm/topology/file.h"
 #include "plait/library_adaptor.h"
@@ -66,6 +67,26 @@ Findings describe(const Machine& machine) {
   return findings;
 }
 
+// Loopback comes first in the list, and the last failure says most.
+void open_any_port(const std::string& name) {
+  Network network(name);
+  std::vector<Interface> all = list_interfaces();
+  std::erase_if(all, [](const Interface& each) {
+    return !each.may_reach_others() && !(each.is_up && each.is_loopback);
+  });
+  for (const Interface& each : all) {
+    try {
+      network.port_at(each.address);
+      return;
+    } catch (const Error&) {
+      if (&each == &all.back()) {
+        throw;
+      }
+    }
+  }
+  fail(name, "No interface is up.");
+}
+
 constexpr const char* kUsable = "usable";
 constexpr const char* kLacksLibrary = "library missing";
 constexpr const char* kNotBuilt = "not built";
@@ -77,7 +98,10 @@ Finding probe(const Shipped& adaptor, const Trial& trial) {
   try {
     return {kUsable, name + trial(adaptor)};
   } catch (const Error& error) {
-    const std::string cause(error.message());
+    std::string cause(error.message());
+    if (const std::string own = concat("In the ", name, " adaptor: "); cause.starts_with(own)) {
+      cause.erase(0, own.size());
+    }
     if (cause.starts_with("This build of Plait has no") && !adaptor.needs.empty()) {
       return {kNotBuilt, std::string(adaptor.needs)};
     }
@@ -106,7 +130,7 @@ std::string try_adaptor(const Shipped& adaptor) {
     const Adaptor<plait_library_adaptor_t> library(adaptor.kind, name);
     succeed(library.head, library.load(library.self));
   } else {
-    find_adaptor(adaptor.kind, name);
+    open_any_port(name);
   }
   return "";
 }
@@ -141,6 +165,8 @@ Findings examine_adaptors(std::span<const Shipped> adaptors, Duration patience,
       add_to(unbuilt[found.text], name);
     } else if (found.subject == kLacksLibrary) {
       add_to(lacking, found.text);
+    } else if (!others.empty() && others.back().text == found.text && !found.is_problem) {
+      add_to(others.back().subject, name);
     } else {
       others.push_back(found);
     }

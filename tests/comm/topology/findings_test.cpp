@@ -21,9 +21,10 @@ TEST(Apart, WhateverBecomesOfTheChildIsAFinding) {
 
 TEST(Findings, AdaptorsAreGroupedAndOnlyACrashIsAProblem) {
   std::vector<Shipped> adaptors = {{PLAIT_DEVICE_ADAPTOR, "host"},
+                                   {PLAIT_NETWORK_ADAPTOR, "udp"},
                                    {PLAIT_NETWORK_ADAPTOR, "x", "absent", "libx-dev"},
                                    {PLAIT_NETWORK_ADAPTOR, "y", "absent", "libx-dev"}};
-  for (const char* name : {"a", "lib1", "old", "crash", "b", "lib2"}) {
+  for (const char* name : {"a", "lib1", "old", "older", "crash", "b", "lib2"}) {
     adaptors.push_back({PLAIT_LIBRARY_ADAPTOR, name});
   }
   const auto trial = [](const Shipped& each) {
@@ -34,15 +35,16 @@ TEST(Findings, AdaptorsAreGroupedAndOnlyACrashIsAProblem) {
     } else if (each.name == "crash") {
       abort();
     }
-    require(each.name != "old", "test", "It is too old.");
-    return each.name == "host" ? try_adaptor(each) : "";
+    require(!each.name.starts_with("old"), "test", "It is too old.");
+    return each.kind == PLAIT_LIBRARY_ADAPTOR ? "" : try_adaptor(each);
   };
   EXPECT_EQ(lines_of(examine_adaptors(adaptors, kPatience, trial)),
             "device adaptors: host (1)\n"
             "library adaptors: a, b\n"
+            "network adaptors: udp\n"
             "not built: x, y. Install libx-dev, and rebuild Plait.\n"
             "library missing: lib1 (lib1.so.2), lib2 (lib2.so.2)\n"
-            "old: It is too old.\n"
+            "old, older: It is too old.\n"
             "! crash: crashed (Aborted) when it was tried. Check its library and driver.\n");
 }
 
