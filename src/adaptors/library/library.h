@@ -1,0 +1,150 @@
+// Makes a library adaptor's table of a class.
+#pragma once
+
+#include <unistd.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/numbering.h"
+#include "comm/plugins/entries.h"
+#include "plait/library_adaptor.h"
+
+namespace plait::comm::library {
+
+using Calls = std::span<const plait_library_call_t>;
+
+/// One rank's end of a cluster. The functions are those of plait_library_adaptor_t, and throw.
+class Library : public std::enable_shared_from_this<Library> {
+ public:
+  explicit Library(const plait_cluster_t& cluster) : rank(cluster.rank), ranks(cluster.ranks) {}
+  virtual ~Library() = default;
+  Library(const Library&) = delete;
+  Library& operator=(const Library&) = delete;
+
+  /// Returns this rank's address.
+  virtual std::string open(const plait_cluster_t& cluster) = 0;
+  virtual void connect(const std::vector<std::string>& addresses) = 0;
+  virtual void close() = 0;
+  /// Of an operation that reduces. Every library has those that only move.
+  virtual bool can_reduce(plait_operation_t operation, DataType type, Reduction reduction) = 0;
+  virtual void start(Calls calls, void* stream) = 0;
+  virtual bool test() = 0;
+
+  const int rank;
+  const int ranks;
+};
+
+inline bool is_transfer(const plait_library_call_t& call) { return call.operation <= PLAIT_RECV; }
+
+inline bool is_reducing(plait_operation_t operation) {
+  return operation == PLAIT_REDUCE || operation == PLAIT_ALL_REDUCE ||
+         operation == PLAIT_REDUCE_SCATTER;
+}
+
+inline bool is_extreme(Reduction reduction) {
+  return reduction == Reduction::kMax || reduction == Reduction::kMin;
+}
+
+inline size_t bytes_of(const plait_library_call_t& call) {
+  return call.count * size_of(type_numbered(call.type).value());
+}
+
+/// What the variant "ALGO=Ring PROTO=LL" gives for the key "ALGO"; "" if it has no such key.
+inline std::string value_in(std::string_view variant, const std::string& key) {
+  const size_t start = variant.find(key + '=');
+  variant.remove_prefix(start == variant.npos ? variant.size() : start + key.size() + 1);
+  return std::string(variant.substr(0, variant.find(' ')));
+}
+
+/// Its own entries lead to a Library that `create` makes.
+struct Table : plait_library_adaptor_t {
+  struct Parts {
+    const char* name;
+    const char* device = nullptr;
+    void (*prepare)(const Table&) = [](const Table&) {};  ///< The body of `load`.
+    std::shared_ptr<Library> (*create)(const Table&, const plait_cluster_t&);
+    std::span<const char* const> variants = {};
+  };
+
+  explicit Table(const Parts& parts) : plait_library_adaptor_t(), parts(parts) {
+    head = head_of<plait_library_adaptor_t>(parts.name);
+    device = parts.device;
+    load = [](const plait_adaptor_t* self) {
+      return guarded([&] { of(self).parts.prepare(of(self)); });
+    };
+    open = [](const plait_adaptor_t* self, const plait_cluster_t* cluster, plait_bytes_t* address,
+              void** handle) {
+      return guarded([&] {
+        const auto library = of(self).parts.create(of(self), *cluster);
+        auto* const opened = new Opened{library, library->open(*cluster)};
+        *address = {opened->address.data(), opened->address.size()};
+        *handle = opened;
+      });
+    };
+    connect = [](void* handle, const plait_bytes_t* addresses) {
+      return guarded([&] {
+        const auto library = in(handle).shared_from_this();
+        std::vector<std::string> all;
+        for (const plait_bytes_t& each : std::span(addresses, library->ranks)) {
+          all.emplace_back(static_cast<const char*>(each.data), each.size);
+        }
+        library->connect(all);
+      });
+    };
+    close = [](void* handle) {
+      // A forked child has none of the library's threads, and shares its sockets.
+      if (auto* const opened = static_cast<Opened*>(handle); opened->process == getpid()) {
+        guarded([&] { opened->library->close(); });
+        delete opened;
+      }
+    };
+    supports = [](void* handle, plait_operation_t operation, plait_type_t type,
+                  int reduction) -> int {
+      if (!is_reducing(operation)) {
+        return operation <= PLAIT_ALL_GATHER && type == PLAIT_UINT8;
+      }
+      const auto own_type = type_numbered(type);
+      const auto own = reduction_numbered(reduction);
+      return own_type && own && reduction != PLAIT_AVERAGE && reduction != PLAIT_SCALED_SUM &&
+             in(handle).can_reduce(operation, *own_type, *own);
+    };
+    start = [](void* handle, const plait_library_call_t* calls, size_t count, void* stream) {
+      return guarded([&] { in(handle).start({calls, count}, stream); });
+    };
+    test = [](void* handle, int* done) { return guarded([&] { *done = in(handle).test(); }); };
+    variant = [](const plait_adaptor_t* self, int index) {
+      const auto variants = of(self).parts.variants;
+      return static_cast<size_t>(index) < variants.size() ? variants[index] : nullptr;
+    };
+  }
+
+  /// As plait_adaptor_entry returns it.
+  const plait_adaptor_t* if_asked_for(plait_adaptor_kind_t kind) const {
+    return kind == PLAIT_LIBRARY_ADAPTOR ? &head : nullptr;
+  }
+
+  Parts parts;
+
+ private:
+  struct Opened {
+    std::shared_ptr<Library> library;
+    std::string address;
+    pid_t process = getpid();
+  };
+
+  static const Table& of(const plait_adaptor_t* self) {
+    return *static_cast<const Table*>(reinterpret_cast<const plait_library_adaptor_t*>(self));
+  }
+  static Library& in(void* handle) { return *static_cast<Opened*>(handle)->library; }
+};
+
+template <class Kind>
+std::shared_ptr<Library> create(const Table& /*table*/, const plait_cluster_t& cluster) {
+  return std::make_shared<Kind>(cluster);
+}
+
+}  // namespace plait::comm::library
