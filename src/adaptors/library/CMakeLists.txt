@@ -12,3 +12,6 @@ if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
   target_include_directories(plait_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
   target_link_libraries(plait_gloo PRIVATE ${GLOO_LIBRARY})
 endif()
+
+plait_add_module(vendor-libraries vendor/device_library.cpp vendor/vendors.cpp)
+target_link_libraries(plait_vendor-libraries PRIVATE ${CMAKE_DL_LIBS})

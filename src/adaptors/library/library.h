@@ -16,6 +16,7 @@
 namespace plait::comm::library {
 
 using Calls = std::span<const plait_library_call_t>;
+using Variants = std::span<const char* const>;
 
 /// One rank's end of a cluster. The functions are those of plait_library_adaptor_t, and throw.
 class Library : public std::enable_shared_from_this<Library> {
@@ -49,6 +50,8 @@ inline bool is_extreme(Reduction reduction) {
   return reduction == Reduction::kMax || reduction == Reduction::kMin;
 }
 
+inline bool is_half(DataType type) { return is_floating(type) && size_of(type) == 2; }
+
 inline size_t bytes_of(const plait_library_call_t& call) {
   return call.count * size_of(type_numbered(call.type).value());
 }
@@ -65,21 +68,19 @@ struct Table : plait_library_adaptor_t {
   struct Parts {
     const char* name;
     const char* device = nullptr;
-    void (*prepare)(const Table&) = [](const Table&) {};  ///< The body of `load`.
-    std::shared_ptr<Library> (*create)(const Table&, const plait_cluster_t&);
-    std::span<const char* const> variants = {};
+    void (*prepare)() = [] {};  ///< The body of `load`.
+    Library* (*create)(const plait_cluster_t&);
+    Variants (*variants)() = [] { return Variants(); };
   };
 
   explicit Table(const Parts& parts) : plait_library_adaptor_t(), parts(parts) {
     head = head_of<plait_library_adaptor_t>(parts.name);
     device = parts.device;
-    load = [](const plait_adaptor_t* self) {
-      return guarded([&] { of(self).parts.prepare(of(self)); });
-    };
+    load = [](const plait_adaptor_t* self) { return guarded(of(self).parts.prepare); };
     open = [](const plait_adaptor_t* self, const plait_cluster_t* cluster, plait_bytes_t* address,
               void** handle) {
       return guarded([&] {
-        const auto library = of(self).parts.create(of(self), *cluster);
+        const std::shared_ptr<Library> library(of(self).parts.create(*cluster));
         auto* const opened = new Opened{library, library->open(*cluster)};
         *address = {opened->address.data(), opened->address.size()};
         *handle = opened;
@@ -117,7 +118,8 @@ struct Table : plait_library_adaptor_t {
     };
     test = [](void* handle, int* done) { return guarded([&] { *done = in(handle).test(); }); };
     variant = [](const plait_adaptor_t* self, int index) {
-      const auto variants = of(self).parts.variants;
+      Variants variants;
+      guarded([&] { variants = of(self).parts.variants(); });
       return static_cast<size_t>(index) < variants.size() ? variants[index] : nullptr;
     };
   }
@@ -143,8 +145,8 @@ struct Table : plait_library_adaptor_t {
 };
 
 template <class Kind>
-std::shared_ptr<Library> create(const Table& /*table*/, const plait_cluster_t& cluster) {
-  return std::make_shared<Kind>(cluster);
+Library* create(const plait_cluster_t& cluster) {
+  return new Kind(cluster);
 }
 
 }  // namespace plait::comm::library

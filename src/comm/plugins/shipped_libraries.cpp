@@ -26,6 +26,17 @@ std::span<const Shipped> shipped_libraries() {
   static constexpr auto kAll = std::to_array<Shipped>({
       {PLAIT_LIBRARY_ADAPTOR, "mpi", "mpi", "MPI (libopenmpi-dev)"},
       {PLAIT_LIBRARY_ADAPTOR, "gloo", "gloo", kGlooPackage, gloo_adaptor},
+      {PLAIT_LIBRARY_ADAPTOR, "nccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "rccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "ixccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "duccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "mccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "musaccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "eccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "tccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "cncl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "hccl", "vendor-libraries"},
+      {PLAIT_LIBRARY_ADAPTOR, "xccl", "vendor-libraries"},
   });
   return kAll;
 }

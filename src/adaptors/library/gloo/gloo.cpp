@@ -67,8 +67,7 @@ class Gloo final : public Library {
 
   /// Gloo would round the partial sums of half types.
   bool can_reduce(plait_operation_t operation, DataType type, Reduction reduction) override {
-    const bool is_half = is_floating(type) && size_of(type) == 2;
-    return operation != PLAIT_REDUCE_SCATTER && (!is_half || is_extreme(reduction)) &&
+    return operation != PLAIT_REDUCE_SCATTER && (!is_half(type) || is_extreme(reduction)) &&
            reducer_for(type, reduction).reduce != nullptr;
   }
 
@@ -175,7 +174,9 @@ class Gloo final : public Library {
 };
 
 constexpr const char* kVariants[] = {"ALGO=Bcube", "SEGMENT_KIB=256", "SEGMENT_KIB=4096"};
-const Table kTable({.name = "gloo", .create = create<Gloo>, .variants = kVariants});
+const Table kTable({.name = "gloo", .create = create<Gloo>, .variants = [] {
+                      return Variants(kVariants);
+                    }});
 
 }  // namespace
 }  // namespace plait::comm::library

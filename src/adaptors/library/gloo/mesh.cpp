@@ -72,9 +72,9 @@ std::shared_ptr<Mesh> Mesh::over_verbs(const std::string& interface, int rank, i
     }
   });
   if (static std::once_flag told; failure != nullptr) {
-    std::call_once(told, notify, "gloo",
-                   concat("Using TCP on ", interface, ", since Gloo cannot use its RDMA device: ",
-                          failure));
+    std::call_once(
+        told, notify, "gloo",
+        concat("Using TCP on ", interface, ", since Gloo cannot use its RDMA device: ", failure));
   }
   return mesh;
 }

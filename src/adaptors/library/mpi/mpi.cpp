@@ -195,9 +195,7 @@ class Mpi final : public Library {
   size_t room_ = 0;
 };
 
-const Table kTable({.name = "mpi",
-                    .prepare = [](const Table&) { begin(); },
-                    .create = create<Mpi>});
+const Table kTable({.name = "mpi", .prepare = begin, .create = create<Mpi>});
 
 }  // namespace
 }  // namespace plait::comm::library::mpi
