@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <memory>
 #include <span>
 #include <string>
@@ -80,6 +81,7 @@ struct Table : plait_library_adaptor_t {
     open = [](const plait_adaptor_t* self, const plait_cluster_t* cluster, plait_bytes_t* address,
               void** handle) {
       return guarded([&] {
+        const WithoutPipeSignal shield;
         const std::shared_ptr<Library> library(of(self).parts.create(*cluster));
         auto* const opened = new Opened{library, library->open(*cluster)};
         *address = {opened->address.data(), opened->address.size()};
@@ -132,6 +134,18 @@ struct Table : plait_library_adaptor_t {
   Parts parts;
 
  private:
+  /// The threads that a library starts meanwhile survive a write to a dead rank's socket.
+  struct WithoutPipeSignal {
+    WithoutPipeSignal() {
+      sigset_t blocked;
+      sigemptyset(&blocked);
+      sigaddset(&blocked, SIGPIPE);
+      pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    }
+    ~WithoutPipeSignal() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before = {};
+  };
+
   struct Opened {
     std::shared_ptr<Library> library;
     std::string address;
