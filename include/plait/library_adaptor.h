@@ -53,7 +53,8 @@ typedef struct plait_library_adaptor {
   /// The name of the device adaptor whose memory the calls take. Null for host memory.
   const char* device;
 
-  /// `self` is this table. Reports a library that is missing, and waits for no other rank.
+  /// `self` is this table. Reports a library that is missing. It has no timeout, so any wait must
+  /// be brief and bounded. It comes before the other entries, and may come again.
   plait_failure_t (*load)(const plait_adaptor_t* self);
   /// Joining takes these two steps, each of which every rank of the cluster takes, on a thread that
   /// Plait abandons at the timeout. `addresses` has what each rank gave as its `address`.
@@ -63,11 +64,13 @@ typedef struct plait_library_adaptor {
   /// Waits for no other rank. Calls that are under way must touch no buffer after it returns.
   void (*close)(void* library);
 
-  /// Whether the library has exactly this collective. The same on every rank.
+  /// Whether the library has exactly this collective. The same on every rank. Every library has
+  /// sends and receives. Only sums of half types may round otherwise than plait_reduce_t says.
   int (*supports)(void* library, plait_operation_t operation, plait_type_t type, int reduction);
   /// Starts the calls without waiting, after the work that `stream` has, which is null on the host.
   /// Collectives come first, in the same order on every rank. No send or receive may block another;
-  /// those of one pair match in their order. Earlier calls have finished.
+  /// those of one pair match in their order. Earlier calls have finished, and none of these uses
+  /// what another writes. `calls` lasts only until this returns.
   plait_failure_t (*start)(void* library, const plait_library_call_t* calls, size_t count,
                            void* stream);
   /// Moves the calls on, and does not wait. They are done once they are finished or on the stream.

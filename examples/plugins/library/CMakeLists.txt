@@ -1,7 +1,7 @@
 # cmake -S examples/plugins/library -B build/plugin -DCMAKE_PREFIX_PATH=...; docs/c-api.md gives the
 # path.
 cmake_minimum_required(VERSION 3.16)
-project(plait_library_example LANGUAGES C CXX)
+project(plait_library_example LANGUAGES C)
 
 if(NOT TARGET plait::comm)
   find_package(plait 0.1 REQUIRED)

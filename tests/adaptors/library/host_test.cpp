@@ -99,8 +99,9 @@ TEST_F(WithGloo, ARankThatDiesOrFreezesInsideIsNamed) {
       void* const memory = mmap(nullptr, 4096, peers.rank() == 1 ? PROT_NONE : PROT_READ,
                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       std::vector<int32_t> sums(1024);
-      peers.run(Task::all_reduce(memory, sums.data(), sums.size(), DataType::kInt32, Reduction::kSum),
-                signal == SIGSTOP ? kBrief : kPatience);
+      peers.run(
+          Task::all_reduce(memory, sums.data(), sums.size(), DataType::kInt32, Reduction::kSum),
+          signal == SIGSTOP ? kBrief : kPatience);
     }).expect({0, 2}, {signal == SIGSTOP ? "Timeout" : "PeerLost", "rank 1"});
   }
 }
@@ -208,7 +209,7 @@ TEST_F(WithMpi, OneClusterJoinsOthersOfItsOwnMpirunAndOfNone) {
                           std::filesystem::exists(plugin_file("gloo")) ? "mpi,gloo" : "mpi,plait");
   launch({3}, 1, [](KeyValueStore& store, const Group& group) {
     Communicator peers(store, group, kPatience);
-    conform(peers);
+    expect_exact(peers);
     EXPECT_TRUE(group.rank >= 2 || peers.library_calls() > 0);
   });
 }

@@ -33,10 +33,9 @@ std::shared_ptr<gloo::transport::Device> verbs_device(const std::string& interfa
   if (!has_device) {
     return nullptr;
   }
-  gloo::transport::ibverbs::attr choice = {
-      .name = device.substr(device.rfind('/') + 1),
-      .port = std::atoi(line_of(folder + "/dev_port").c_str()) + 1,
-      .index = 0};
+  gloo::transport::ibverbs::attr choice = {.name = device.substr(device.rfind('/') + 1),
+                                           .port = std::stoi(line_of(folder + "/dev_port")) + 1,
+                                           .index = 0};
   // On Ethernet, the interface's last routable address. InfiniBand has no such files.
   const std::string gids = concat(device, "/ports/", choice.port, "/gid_attrs/");
   for (int index = 0; index < 256; ++index) {
@@ -65,10 +64,9 @@ std::shared_ptr<Mesh> Mesh::over_verbs(const std::string& interface, int rank, i
   std::shared_ptr<Mesh> mesh;
   const plait_failure_t failure = guarded([&] {
     if (const auto device = verbs_device(interface)) {
-      auto candidate = std::make_shared<Mesh>(device, rank, ranks);
-      char byte = 0;
-      candidate->createUnboundBuffer(&byte, 1);  // Which older releases have for TCP only.
-      mesh = std::move(candidate);
+      char byte = 0;  // Older releases have such buffers for TCP only.
+      device->createContext(rank, ranks)->createUnboundBuffer(&byte, 1);
+      mesh = std::make_shared<Mesh>(device, rank, ranks);
     }
   });
   if (static std::once_flag told; failure != nullptr) {
