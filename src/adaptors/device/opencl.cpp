@@ -274,7 +274,8 @@ class OpenCl {
     const size_t threads = round_up(ceil_div(count, formula.run), group_);
     const std::scoped_lock lock(mutex_);
     for (int i = 0; i < kBuffers; ++i) {
-      PLAIT_CL(clSetKernelArg, kernel_.get(), i, sizeof(cl_mem), &objects.at(i));
+      PLAIT_CL(clSetKernelArg, kernel_.get(), i, sizeof(cl_mem),
+               static_cast<const void*>(&objects.at(i)));
     }
     PLAIT_CL(clSetKernelArg, kernel_.get(), kBuffers, sizeof formula, &formula);
     PLAIT_CL(clEnqueueNDRangeKernel, queue, kernel_.get(), 1, nullptr, &threads, &group_, 0,

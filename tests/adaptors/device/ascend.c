@@ -34,7 +34,7 @@ int aclrtMallocHost(void** memory, size_t bytes) {
 }
 int aclrtFreeHost(void* memory) { return IN_CONTEXT(machine_free_pinned(memory)); }
 
-int aclrtCreateStream(void** stream) { return IN_CONTEXT(machine_create_stream((void*)stream)); }
+int aclrtCreateStream(void** stream) { return IN_CONTEXT(machine_create_stream(stream)); }
 int aclrtDestroyStream(void* stream) { return IN_CONTEXT(machine_destroy_stream(stream)); }
 int aclrtSynchronizeStream(void* stream) { return IN_CONTEXT(machine_synchronize(stream)); }
 int aclrtLaunchHostFunc(void* stream, void (*function)(void*), void* argument) {
@@ -48,7 +48,7 @@ int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, int 
 }
 
 int aclrtCreateEventExWithFlag(void** event, uint32_t flags) {
-  return IN_CONTEXT(flags == 2 ? machine_create_event((void*)event) : kInvalid);
+  return IN_CONTEXT(flags == 2 ? machine_create_event(event) : kInvalid);
 }
 int aclrtDestroyEvent(void* event) { return IN_CONTEXT(machine_destroy_event(event)); }
 int aclrtRecordEvent(void* event, void* stream) {

@@ -20,7 +20,7 @@ int cnrtMapMemHandle(void** memory, uint64_t handle, int flags) {
 }
 int cnrtUnMapMemHandle(void* memory) { return machine_close_import(memory); }
 
-int cnrtQueueCreate(void** queue) { return machine_create_stream((void*)queue); }
+int cnrtQueueCreate(void** queue) { return machine_create_stream(queue); }
 int cnrtQueueDestroy(void* queue) { return machine_destroy_stream(queue); }
 int cnrtQueueSync(void* queue) { return machine_synchronize(queue); }
 int cnrtInvokeHostFunc(void* queue, void (*function)(void*), void* argument) {
@@ -31,7 +31,7 @@ int cnrtMemcpyAsync_V2(void* to, void* from, size_t bytes, void* queue, unsigned
   return direction < 4 ? machine_copy(queue, to, from, bytes, kDirections[direction]) : kInvalid;
 }
 
-int cnrtNotifierCreate(void** notifier) { return machine_create_event((void*)notifier); }
+int cnrtNotifierCreate(void** notifier) { return machine_create_event(notifier); }
 int cnrtNotifierDestroy(void* notifier) { return machine_destroy_event(notifier); }
 int cnrtPlaceNotifier(void* notifier, void* queue) { return machine_record(notifier, queue); }
 int cnrtQueryNotifier(void* notifier) {

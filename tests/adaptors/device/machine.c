@@ -104,9 +104,9 @@ static void drain(const struct Stream* stream) {
   }
 }
 
-int machine_create_stream(void* stream_pointer) {
+int machine_create_stream(void** made) {
   LOCK_UNTIL_RETURN;
-  *(void**)stream_pointer = start_stream();
+  *made = start_stream();
   return kFine;
 }
 
@@ -172,10 +172,10 @@ int machine_wait_for_word(void* stream, const uint64_t* word, uint64_t value) {
              : kInvalid;
 }
 
-int machine_create_event(void* event_pointer) {
+int machine_create_event(void** made) {
   struct Event* const event = malloc(sizeof *event);
   *event = (struct Event){kLiveEvent, current, NULL, 0};
-  *(void**)event_pointer = event;
+  *made = event;
   return kFine;
 }
 

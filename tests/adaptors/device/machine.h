@@ -43,7 +43,7 @@ int machine_close_import(void* memory);
 int machine_export_file(int* file, const void* memory, size_t bytes);
 
 /// A null stream is the current device's default one.
-int machine_create_stream(void* stream_pointer);
+int machine_create_stream(void** made);
 int machine_destroy_stream(void* stream);
 int machine_is_own_stream(void* stream);
 int machine_synchronize(void* stream);
@@ -51,7 +51,7 @@ int machine_call(void* stream, void (*function)(void*), void* argument);
 int machine_wait_for_word(void* stream, const uint64_t* word, uint64_t value);
 int machine_copy(void* stream, void* to, const void* from, size_t bytes, int direction);
 
-int machine_create_event(void* event_pointer);
+int machine_create_event(void** made);
 int machine_destroy_event(void* event);
 int machine_record(void* event, void* stream);
 int machine_query(void* event);

@@ -79,8 +79,8 @@ Status OWN(EventRecord)(Event event, Stream stream) { return machine_record(even
 
 #ifdef IS_tx
 Status txMallocHost(void** memory, size_t bytes) { return machine_allocate_pinned(memory, bytes); }
-Status txStreamCreate(Stream* stream) { return machine_create_stream(stream); }
-Status txEventCreate(Event* event) { return machine_create_event(event); }
+Status txStreamCreate(Stream* stream) { return machine_create_stream((void**)stream); }
+Status txEventCreate(Event* event) { return machine_create_event((void**)event); }
 // The real statuses are in this range.
 Status txEventQuery(Event event) {
   const int status = machine_query(event);
@@ -92,10 +92,10 @@ Status OWN(ALLOCATE_PINNED)(void** memory, size_t bytes, unsigned flags) {
 }
 // One without the flag would wait for the default stream, which this does not imitate.
 Status OWN(StreamCreateWithFlags)(Stream* stream, unsigned flags) {
-  return flags == 1 ? machine_create_stream(stream) : kInvalid;
+  return flags == 1 ? machine_create_stream((void**)stream) : kInvalid;
 }
 Status OWN(EventCreateWithFlags)(Event* event, unsigned flags) {
-  return flags <= 3 ? machine_create_event(event) : kInvalid;
+  return flags <= 3 ? machine_create_event((void**)event) : kInvalid;
 }
 Status OWN(EventQuery)(Event event) { return machine_query(event); }
 Status OWN(DeviceGetPCIBusId)(char* text, int size, int device) {
