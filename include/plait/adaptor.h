@@ -3,7 +3,8 @@
 //
 // A plugin is a shared library that exports plait_adaptor_entry. It need not link to Plait, and is
 // never unloaded. One that was built against this header works with every later release: tables
-// only gain optional entries, at their end.
+// only gain optional entries, at their end, and no other structure ever changes. Constants may be
+// added, so an adaptor must deny a type, reduction or operation that it does not know.
 #ifndef PLAIT_ADAPTOR_H_
 #define PLAIT_ADAPTOR_H_
 

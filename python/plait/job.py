@@ -147,8 +147,7 @@ def _choose_backend(name: str, device: torch.device) -> str:
         and known != "fake"  # It only pretends to communicate.
     )
     if name == "auto":
-        has_clusters = any(map(os.environ.get, ["PLAIT_CLUSTERS", "PLAIT_LIBRARY"]))
-        name = "nccl" if device.type == "cuda" and not has_clusters else "plait"
+        name = "nccl" if device.type == "cuda" and not os.environ.get("PLAIT_LIBRARY") else "plait"
     if name not in usable:
         raise UsageError(
             f"[launch] backend={name} is not available for {device.type} ranks. "

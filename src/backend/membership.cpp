@@ -1,5 +1,7 @@
 #include "backend/membership.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <utility>
 
 #include "backend/operand.h"
@@ -34,6 +36,7 @@ c10::intrusive_ptr<Work> Membership::submit(const Submission& call, Plan plan) {
   }
   const auto accelerator = plan.accelerator();
   if (accelerator) {
+    const c10::DeviceGuard restoring(*accelerator);
     serve(*peers, *accelerator);
     plan.follow_stream();
   }

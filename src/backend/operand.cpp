@@ -118,10 +118,14 @@ comm::Equipment equipment_of_setting() {
   if (!setting) {
     return {};
   }
-  const auto type = at::accelerator::getAccelerator(/*checked=*/false);
-  require(type && at::accelerator::deviceCount() > 0, "device", kDeviceSetting, '=', *setting,
-          ", but torch sees no accelerator. Unset it on this host.");
-  return {comm::Device::open(adaptor_for(*type), at::accelerator::getDeviceIndex())};
+  try {
+    const auto type = at::accelerator::getAccelerator(/*checked=*/false);
+    require(type && at::accelerator::deviceCount() > 0, "device", kDeviceSetting, '=', *setting,
+            ", but torch sees no accelerator. Unset it on this host.");
+    return {comm::Device::open(adaptor_for(*type), at::accelerator::getDeviceIndex())};
+  } catch (const Error&) {
+    return {.failure = std::current_exception()};
+  }
 }
 
 void serve(comm::Communicator& communicator, c10::Device device) {

@@ -1,5 +1,7 @@
 #include "backend/operation.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -81,6 +83,7 @@ Operation::~Operation() {
 size_t Operation::add(Plan plan, std::optional<comm::Duration> timeout,
                       std::function<void()> on_end) {
   timeout_ = std::max(timeout_, timeout);
+  accelerator_ = plan.accelerator() ? plan.accelerator() : accelerator_;
   for (const auto& task : plan.tasks()) {
     has_collectives_ = has_collectives_ || !comm::is_point_to_point(task.call.collective);
   }
@@ -141,6 +144,7 @@ bool Operation::wait(std::optional<comm::Duration> limit) {
     return true;
   }
   lock.unlock();
+  const c10::OptionalDeviceGuard restoring(accelerator_);  // Its adaptor leaves it selected.
   try {
     return communicator->wait(*request_, limit);
   } catch (...) {

@@ -47,6 +47,7 @@ class Operation {
 
   std::shared_ptr<State> state_;  // Shared with the request's hooks.
   std::optional<comm::Duration> timeout_;
+  std::optional<c10::Device> accelerator_;
   size_t tasks_ = 0;
   bool has_collectives_ = false;
   Origin origin_{"process group"};

@@ -61,6 +61,7 @@ Work::Work(int rank, c10d::OpType type, uint64_t sequence_number, at::TensorList
       held_outputs_(std::move(outputs)) {
   for (const auto& output : held_outputs_) {
     outputs_.emplace_back(output.getIntrusivePtr());
+    accelerator_ = output.is_cpu() ? accelerator_ : output.device();
   }
 }
 
@@ -133,7 +134,9 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   if (future_) {
     return future_;
   }
-  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  // Knowing its device, a future orders what its callbacks launch before what its waiters do.
+  auto devices = accelerator_ ? std::vector{*accelerator_} : std::vector<c10::Device>();
+  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
   future_ = future;
   lock.unlock();
   if (!operation_) {

@@ -43,6 +43,7 @@ class Work final : public c10d::Work {
   const uint64_t sequence_number_;
   std::shared_ptr<Operation> operation_;  // Null if the call succeeded at once.
   size_t first_task_ = 0;
+  std::optional<c10::Device> accelerator_;  // Of the outputs.
   c10::SmallVector<WeakTensor, 1> outputs_;
   // Under the mutex.
   std::vector<at::Tensor> held_outputs_;

@@ -59,6 +59,9 @@ Fabric::Fabric(Rendezvous& rendezvous, Equipment equipment)
       routes_(group_.ranks) {
   std::vector<Seat> seats;
   const auto describe_seat = [&] {
+    if (equipment_.failure) {
+      std::rethrow_exception(equipment_.failure);
+    }
     if (equipment_.device) {
       adopt(equipment_.device, rendezvous.timeout());
     }
@@ -128,6 +131,13 @@ void Fabric::find_clusters(const std::vector<Seat>& seats) {
     }
   }
   signature_ += has_libraries_ ? "; " + names : "";
+  std::set<std::string> devices;
+  for (const Seat& seat : seats) {
+    devices.insert(seat.device + (seat.has_ipc ? " with IPC" : ""));
+  }
+  for (const std::string& device : devices) {
+    signature_ += device.empty() ? "" : "; on " + device;
+  }
 }
 
 void Fabric::connect(Rendezvous& rendezvous, const std::vector<Seat>& seats, const Wiring& wiring) {

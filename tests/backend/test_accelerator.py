@@ -132,8 +132,12 @@ def follow_the_stream(adaptor):
         work = dist.all_reduce(tensor, group=group, async_op=True)
         time.sleep(0.1)
         assert not work.is_completed()
-    work.wait()
+    assert work.get_future().wait()[0].data_ptr() == tensor.data_ptr()
     assert tensor.cpu().unique().tolist() == [2]
+    shared = backend.empty(9999, group=group).fill_(7)
+    told = torch.zeros(9999).to(accelerator.name) if dist.get_rank() else shared
+    dist.broadcast(told, 0, group)
+    assert told.cpu().unique().tolist() == [7]
     with pytest.raises(UsageError, match=r"Got tensors on .* and on"):
         dist.all_gather([torch.zeros(999), tensor], tensor, group)
 
@@ -149,7 +153,12 @@ def skip_without(adaptor):
         pytest.skip("The toy needs a torch without an accelerator.")
 
 
-def test_a_device_setting_needs_an_accelerator():
+def join_with_a_device_on_rank_1():
+    os.environ["PLAIT_DEVICE"] = "cuda" * dist.get_rank()
+    with pytest.raises(UsageError, match="On rank 1: PLAIT_DEVICE=cuda, but torch sees no accel"):
+        dist.new_group(backend="plait")
+
+
+def test_a_wrong_device_setting_is_named_on_every_rank():
     skip_without("opencl")
-    with pytest.raises(UsageError, match="PLAIT_DEVICE=cuda, but torch sees no accelerator"):
-        run_ranks(1, int, settings={"PLAIT_DEVICE": "cuda"})
+    run_ranks(2, join_with_a_device_on_rank_1)

@@ -73,6 +73,9 @@ struct ToyGuard final : c10::impl::DeviceGuardImplInterface {
     *event = *event != nullptr ? *event : new Device::Handle(toy().device->create_event());
     toy().device->record(*static_cast<Device::Handle*>(*event), toy().streams.at(on.id()).get());
   }
+  void block(void* event, const c10::Stream& /*stream*/) const override {
+    toy().device->wait(*static_cast<Device::Handle*>(event), kPatience);
+  }
   bool queryEvent(void* event) const override {
     return toy().device->is_done(*static_cast<Device::Handle*>(event));
   }

@@ -12,7 +12,7 @@ def test_a_device_a_library_and_a_network_pass_together(run_plait):
     status, out, errors = run_plait("conform", "--device=host", f"--library={TOY}", "--net=udp")
     assert status == 0, errors
     assert "Device host:0" in out and out.endswith("All checks passed.\n")
-    assert "; toy 3\n" in out and "; toy 2, plait 1\n" in out and "udp on 1" in out
+    assert "; toy 3;" in out and "; toy 2, plait 1;" in out and "udp on 1" in out
     assert out.count("passed: all_to_allv") == 2
 
 

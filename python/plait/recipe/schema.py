@@ -404,7 +404,7 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     report: Report = Report()
     backend: Annotated[str, AfterValidator(known_backend)] = "auto"
-    """Any `torch.distributed` backend. `auto` is `plait`, but `nccl` on GPUs without clusters."""
+    """Any `torch.distributed` backend. `auto` is `plait`, or `nccl` on GPUs with no library."""
     output: Annotated[Path, BeforeValidator(as_path)]
     """The output folder."""
 

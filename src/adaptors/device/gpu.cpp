@@ -137,6 +137,17 @@ void Gpu::start(void* kernel, void* stream, Launch launch) {
                 arguments.data(), nullptr);
 }
 
+// Loading a kernel at its first launch waits for held streams, and may stop Plait's own launches.
+void Cuda::open(plait_device_info_t& info) {
+  Gpu::open(info);
+  constexpr int kLazy = 2;
+  int mode = 0;
+  if (driver_ && driver_->has("ModuleGetLoadingMode")) {
+    driver_->call("ModuleGetLoadingMode", &mode);
+  }
+  info.shuns_holds = mode == kLazy ? 1 : 0;
+}
+
 // Code for this very device, which a driver older than the compiler loads too.
 std::vector<std::string> Cuda::compiler_options() {
   constexpr int kMajorCapability = 75;

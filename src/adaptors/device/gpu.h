@@ -49,6 +49,8 @@ class Cuda final : public Gpu {
  public:
   using Gpu::Gpu;
 
+  void open(plait_device_info_t& info) override;
+
  private:
   std::vector<std::string> compiler_options() override;
   void add_words() override;

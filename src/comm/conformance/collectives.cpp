@@ -50,10 +50,11 @@ std::vector<Case> cases_of(Collective collective, const Communicator& communicat
   }
   if (collective < Collective::kAllToAllV) {
     for (const Algorithm algorithm : algorithms_for(collective, communicator.clusters())) {
-      // A library may add the first. The second widens as it goes.
-      for (const DataType type : {DataType::kFloat32, DataType::kBFloat16, DataType::kInt64}) {
-        add({collective, type, reduces(collective) ? Reduction::kAverage : Reduction::kSum, 0,
-             2053},
+      // A library may add the first. The others widen as they go.
+      for (const auto& [type, reduction] : {std::pair(DataType::kFloat32, Reduction::kAverage),
+                                           std::pair(DataType::kBFloat16, Reduction::kAverage),
+                                           std::pair(DataType::kFloat16, Reduction::kScaledSum)}) {
+        add({collective, type, reduces(collective) ? reduction : Reduction::kSum, 0, 2053},
             Method{algorithm, kShortBurst});
       }
     }

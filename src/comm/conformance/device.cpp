@@ -347,8 +347,8 @@ std::vector<std::string> check_device(const std::shared_ptr<Device>& device, Dur
     const auto [claimed, all] = trial.reductions();
     claimed > 0 ? void(passed.back() = concat(claimed, " of ", all, " reductions"))
                 : passed.pop_back();
-    check(table.hold != nullptr, "hold", &DeviceTrial::hold);
-    check(table.hold != nullptr, "several holds", &DeviceTrial::several_holds);
+    check(device->can_hold(), "hold", &DeviceTrial::hold);
+    check(device->can_hold(), "several holds", &DeviceTrial::several_holds);
     check(device->info().has_dmabuf != 0, "DMA-BUF", &DeviceTrial::dmabuf);
     check(table.find_buffer != nullptr, "buffers", &DeviceTrial::buffers);
   } catch (const Error& error) {

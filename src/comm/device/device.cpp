@@ -117,7 +117,7 @@ void Device::wait(const Handle& event, Duration timeout) const {
 }
 
 Device::Handle Device::hold(void* stream) const {
-  if (table_.hold == nullptr) {
+  if (!can_hold()) {
     return nullptr;
   }
   void* gate = nullptr;

@@ -55,6 +55,7 @@ class Device : public std::enable_shared_from_this<Device> {
   bool is_done(const Handle& event) const;
   /// Throws a Timeout.
   void wait(const Handle& event, Duration timeout) const;
+  bool can_hold() const { return table_.hold != nullptr && info_.shuns_holds == 0; }
   /// Holds `stream` until the result is let go of. Null if the adaptor cannot.
   Handle hold(void* stream) const;
 

@@ -39,6 +39,7 @@ struct Adaptor : Table {
   Adaptor(plait_adaptor_kind_t kind, const std::string& choice)
       : Table(), self(&find_adaptor(kind, choice)), choice(choice) {
     std::memcpy(static_cast<Table*>(this), self, std::min<size_t>(self->bytes, sizeof(Table)));
+    this->head.bytes = sizeof(Table);
   }
 
   const plait_adaptor_t* self;  ///< The original, for the entries that take it.

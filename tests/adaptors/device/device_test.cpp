@@ -169,6 +169,12 @@ TEST(Devices, AnImitationOfCudaSaysThatItHasNoKernel) {
   EXPECT_EQ(outcome_with("", check), "ok");
 }
 
+TEST(Devices, CudaHoldsNoStreamWhileItLoadsKernelsLazily) {
+  const Setting loading("CUDA_MODULE_LOADING", "LAZY");
+  EXPECT_EQ(outcome_with("cuda", [] { EXPECT_EQ(Device::open("cuda", 0)->hold(nullptr), nullptr); }),
+            "ok");
+}
+
 TEST(Devices, NamesAMissingRuntime) {
   const auto outcome_of_opening = [](const char* runtime, const char* adaptor, int index) {
     return outcome_with(runtime, [&] { Device::open(adaptor, index); });

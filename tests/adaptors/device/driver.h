@@ -49,6 +49,16 @@ Result DRIVER(MemGetAddressRange)(Address* start, size_t* bytes, Address memory)
   return machine_range((void**)start, bytes, pointer_to(memory));
 }
 
+#ifdef IS_cuda
+#ifndef HAS_HEADERS
+typedef int CUmoduleLoadingMode;
+#endif
+Result cuModuleGetLoadingMode(CUmoduleLoadingMode* mode) {
+  const char* const setting = getenv("CUDA_MODULE_LOADING");
+  return *mode = setting != NULL && strcmp(setting, "LAZY") == 0 ? 2 : 1, kFine;
+}
+#endif
+
 #if !defined(HIP_VERSION_MAJOR) || HIP_VERSION_MAJOR < 7
 #define RANGE_HANDLE_TYPE HandleType
 #else

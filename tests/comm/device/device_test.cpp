@@ -1,3 +1,5 @@
+#include <random>
+
 #include "comm/conformance/collectives.h"
 #include "comm/device/staging.h"
 #include "comm/equipped.h"
