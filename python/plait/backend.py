@@ -39,8 +39,19 @@ def counters(group: torch.distributed.ProcessGroup | None = None) -> dict[str, i
     """This rank's bytes staged through the host, and its calls that a collective library served."""
     from plait._native import core
 
-    staged, served = core.backend_counters(_backend_of(group, "counters"))
+    staged, served, _ = core.backend_facts(_backend_of(group, "counters"))
     return {"staged_bytes": staged, "library_calls": served}
+
+
+def describe() -> str:
+    """The default group's backend, such as "plait with clusters mpi 2, gloo 2"."""
+    import torch
+
+    from plait._native import core
+
+    name = str(torch.distributed.get_backend())
+    libraries = core.backend_facts(_backend_of(None, "describe"))[2] if name == "plait" else ""
+    return f"{name} with clusters {libraries}" if libraries else name
 
 
 def _backend_of(group: torch.distributed.ProcessGroup | None, operation: str) -> Any:

@@ -272,9 +272,18 @@ def conform(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    topology: Annotated[
+        bool, typer.Option("--topology", help="Only print this host as a file for PLAIT_TOPOLOGY.")
+    ] = False,
+) -> None:
     """Report what this machine and this build offer, and how to get what is missing."""
-    raise typer.Exit(examine())
+    if not topology:
+        raise typer.Exit(examine())
+    with _one_message():
+        from plait._native import core
+
+        print(core.found_topology(), end="")
 
 
 def main() -> None:

@@ -4,10 +4,9 @@ from contextlib import ExitStack
 
 import torch
 import transformers
-from torch import distributed
 from transformers import PreTrainedModel
 
-from plait import preemption
+from plait import backend, preemption
 from plait._native import core
 from plait.checkpoint.identity import identity_of
 from plait.checkpoint.run import RunCheckpoints
@@ -157,7 +156,7 @@ def _heading(model: PreTrainedModel, job: Job, dtype: torch.dtype) -> str:
         f"{type(model).__name__}, {count:,} parameters"
         f"{f' of which {trained:,} train' * (trained < count)}, "
         f"on {job.ranks} x {job.device.type}{f' ({layout})' * bool(layout)} over "
-        f"{distributed.get_backend()} in {_PRECISIONS[dtype]}"
+        f"{backend.describe()} in {_PRECISIONS[dtype]}"
     )
 
 

@@ -25,12 +25,12 @@ void bind_backend(py::module_& m) {
       "backend"_a, "sizes"_a, "dtype"_a, ReleaseGil(),
       "A collective that gives a tensor which the other ranks of the host map too.");
   m.def(
-      "backend_counters",
+      "backend_facts",
       [](const c10::intrusive_ptr<c10d::Backend>& group) {
         const auto peers = backend::communicator_of(*group);
         require(peers != nullptr, "counters", "The group's backend is ", group->getBackendName(),
                 ". Use a plait group.");
-        return std::pair(peers->staged_bytes(), peers->library_calls());
+        return std::tuple(peers->staged_bytes(), peers->library_calls(), peers->libraries());
       },
       "backend"_a);
   py::module_::import("atexit").attr("register")(

@@ -117,7 +117,7 @@ uint64_t Communicator::staged_bytes() const {
   return staging != nullptr ? staging->staged_bytes() : 0;
 }
 
-bool Communicator::has_libraries() const { return parts_->fabric.has_libraries(); }
+const std::string& Communicator::libraries() const { return parts_->fabric.libraries(); }
 uint64_t Communicator::library_calls() const { return parts_->libraries.uses; }
 Duration Communicator::timeout() const { return parts_->engine.timeout; }
 

@@ -51,8 +51,10 @@ class Communicator {
   void adopt(const std::shared_ptr<Device>& device);
   /// Copied between the device and the host so far.
   uint64_t staged_bytes() const;
-  /// Whether any cluster uses a library, and how many collectives this rank's has served.
-  bool has_libraries() const;
+  /// As in Fabric.
+  const std::string& libraries() const;
+  bool has_libraries() const { return !libraries().empty(); }
+  /// How many collectives this rank's library has served.
   uint64_t library_calls() const;
   /// A collective, while no work is under way. In a group that is one cluster, joins each variant
   /// of its library that can be, and returns their numbers.

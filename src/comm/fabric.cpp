@@ -121,16 +121,18 @@ void Fabric::find_clusters(const std::vector<Seat>& seats) {
   });
   members_ = ranks_with(clusters_, group_.rank);
   std::string names;
+  bool is_any_used = false;
   for (const std::vector<int>& cluster : schedules::hosts_of(clusters_)) {
     const std::string& name = seats[cluster.front()].library;
     const bool is_used = !name.empty() && cluster.size() > 1;
-    has_libraries_ |= is_used;
+    is_any_used |= is_used;
     names += concat(names.empty() ? "" : ", ", is_used ? name : kOwnLibrary, ' ', cluster.size());
     if (is_used && cluster == members_) {
       library_ = library_choice(group_, equipment_);
     }
   }
-  signature_ += has_libraries_ ? "; " + names : "";
+  libraries_ = is_any_used ? names : "";
+  signature_ += is_any_used ? "; " + names : "";
   std::set<std::string> devices;
   for (const Seat& seat : seats) {
     devices.insert(seat.device + (seat.has_ipc ? " with IPC" : ""));

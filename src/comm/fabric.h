@@ -43,8 +43,9 @@ class Fabric {
   }
   /// The name or path of that cluster's library. Empty if it has none, or only one rank.
   const std::string& library() const { return library_; }
-  /// Whether any cluster's is not.
-  bool has_libraries() const { return has_libraries_; }
+  /// Each cluster's library and size, as in "mpi 2, plait 1". Empty if none has one.
+  const std::string& libraries() const { return libraries_; }
+  bool has_libraries() const { return !libraries_.empty(); }
 
   /// What it was made with.
   const Equipment& equipment() const { return equipment_; }
@@ -80,7 +81,7 @@ class Fabric {
   Topology clusters_;
   std::vector<int> members_;
   std::string library_;
-  bool has_libraries_ = false;
+  std::string libraries_;
   bool has_ipc_ = false;
   std::mutex adoption_;
   std::unique_ptr<Staging> owned_staging_;

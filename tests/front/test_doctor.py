@@ -73,3 +73,11 @@ def test_it_works_without_the_native_module(tmp_path, broken):
     assert (done.returncode, done.stderr) == (1, "")
     assert re.search(r"native module +PROBLEM: cannot be imported: .*`make setup`", done.stdout)
     assert "not checked" in done.stdout and "usable of" in done.stdout
+
+
+def test_the_printed_topology_reads_back(run_plait, tmp_path):
+    status, text, errors = run_plait("doctor", "--topology")
+    assert status == 0 and json.loads(text)["version"] == 1, errors
+    (path := tmp_path / "hosts.json").write_text(text)
+    status, report, _ = run_plait("doctor", PLAIT_TOPOLOGY=str(path))
+    assert status == 0 and "as hwloc finds it" not in report

@@ -100,3 +100,16 @@ def test_the_ranks_of_mpirun_need_no_address(tmp_path, hosts):
     assert hosts.start(0, command, log).wait(240) == 0, log.read_text()
     assert "on 2 x cpu" in log.read_text()
     experiment.assert_matches()
+
+
+@pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason="needs Open MPI")
+def test_ernie_across_an_mpi_and_a_gloo_cluster_with_shares(tmp_path, hosts):
+    experiment, log = Experiment(tmp_path, "ernie4_5"), tmp_path / "mpirun"
+    command = ["env", "PLAIT_CLUSTERS=0,0,1,1", "PLAIT_LIBRARY=mpi,gloo"]
+    command += ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "4"]
+    command += [Path(sys.executable).with_name("plait"), "train", tmp_path / "recipe.yaml"]
+    status = hosts.start(0, [*command, "parallel.shares=[2,2,1,1]"], log).wait(240)
+    assert status == 0, log.read_text()
+    assert "shares: 2 + 2 + 1 + 1 sequences" in log.read_text()
+    assert "over plait with clusters mpi 2, gloo 2" in log.read_text()
+    experiment.assert_matches()

@@ -41,7 +41,7 @@ def test_experts(tmp_path):
     experiment.assert_matches()
 
 
-def test_ernie_across_two_clusters(tmp_path, monkeypatch):
+def test_two_clusters_and_a_short_last_batch(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_CLUSTERS", "0,0,1")
     experiment = Experiment(tmp_path, "ernie4_5", rows := ragged_rows(13))
     output = experiment.run(3, "parallel.shares=[2,2,1]", "train.global_batch=5")

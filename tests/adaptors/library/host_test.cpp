@@ -5,6 +5,7 @@
 
 #include "adaptors/library/checks.h"
 #include "base/settings.h"
+#include "comm/net/two_hosts.h"
 #include "comm/unique_id.h"
 
 namespace plait::comm {
@@ -125,9 +126,11 @@ class WithMpi : public testing::Test {
   using Body = std::function<void(KeyValueStore&, const Group&)>;
 
   /// Starts this test again in each process of some mpiruns, of those sizes, and in `others` ranks
-  /// after them. All run `body` as one group, and must exit with 0.
-  static void launch(const std::vector<int>& mpiruns, int others, const Body& body) {
-    const int ranks = std::reduce(mpiruns.begin(), mpiruns.end(), others);
+  /// after them. All run `body` as one group, and must exit with 0. With `hosts`, the others are on the second.
+  static void launch(const std::vector<int>& mpiruns, int others, const Body& body,
+                     const TwoHosts* hosts = nullptr) {
+    const auto told = text_setting("TEST_RANKS");
+    const int ranks = told ? std::stoi(*told) : std::reduce(mpiruns.begin(), mpiruns.end(), others);
     const auto join = [&](const std::string& id, int rank) {
       const Group group = {rank, ranks};
       body(*open_store(id, group, kPatience), group);
@@ -139,13 +142,17 @@ class WithMpi : public testing::Test {
     }
     const int count = std::ssize(mpiruns);
     Job(count + others, [&](SharedStore& store, const Group& place) {
+      if (hosts != nullptr) {
+        hosts->enter(place.rank < count ? 0 : 1);
+      }
       if (place.rank == 0) {
-        store.set("id", create_unique_id(Reach::kThisHost, kPatience));
+        store.set("id", create_unique_id(hosts != nullptr ? Reach::kNetwork : Reach::kThisHost, kPatience));
       }
       if (place.rank >= count) {
         return join(store.await("id"), ranks - others + place.rank - count);
       }
       setenv("TEST_ID", store.await("id").c_str(), 1);
+      setenv("TEST_RANKS", concat(ranks).c_str(), 1);
       const int first = std::reduce(mpiruns.begin(), mpiruns.begin() + place.rank);
       setenv("TEST_FIRST_RANK", concat(first).c_str(), 1);
       run_mpirun(mpiruns[place.rank]);
@@ -212,6 +219,32 @@ TEST_F(WithMpi, OneClusterJoinsOthersOfItsOwnMpirunAndOfNone) {
     expect_exact(peers);
     EXPECT_TRUE(group.rank >= 2 || peers.library_calls() > 0);
   });
+}
+
+TEST_F(WithMpi, AHostClusterJoinsOpenClClustersInAnotherNamespace) {
+  const auto body = [](KeyValueStore& store, const Group& group) {
+    const bool is_on_mpi = text_setting("TEST_ID").has_value();
+    Communicator peers(store, group, kPatience,
+                       is_on_mpi ? Equipment{} : Equipment{Device::open("opencl", 0), kOwnLibrary});
+    conform(peers);
+    EXPECT_EQ(peers.library_calls() > 0, is_on_mpi && peers.clusters().host_of[1] == 0);
+    EXPECT_EQ(peers.staged_bytes() > 0, !is_on_mpi);
+  };
+  if (text_setting("TEST_ID")) {
+    return launch({}, 0, body);
+  }
+  if (!TwoHosts::are_possible() || !std::filesystem::exists(plugin_file("opencl"))) {
+    GTEST_SKIP() << "This needs network namespaces and OpenCL.";
+  }
+  Job(1, [&](SharedStore&, const Group&) {
+    const TwoHosts hosts({"10.7.0.1/24", "10.7.0.2/24"});
+    for (const std::string split : {"0,0,1,1", "0,1,1,1", "0,0,0,1", "0,0,1,2,2"}) {
+      SCOPED_TRACE(split);
+      const Setting clusters("PLAIT_CLUSTERS", split);
+      const int on_mpi = std::ranges::count(split, '0');
+      launch({on_mpi}, std::ranges::count(split, ',') + 1 - on_mpi, body, &hosts);
+    }
+  }).expect_success();
 }
 
 TEST_F(WithMpi, ClosingFreesTheBuffersAndMpirunEndsWell) {
