@@ -19,9 +19,9 @@ extern "C" {
 /// It starts as zeros.
 typedef struct plait_device_info {
   char model[128];
-  char pci[32];    ///< Such as "0000:3b:00.0", if it is known.
-  int has_ipc;     ///< Whether export_memory works on this device.
-  int has_dmabuf;  ///< Likewise export_dmabuf.
+  char pci[32];     ///< Such as "0000:3b:00.0", if it is known.
+  int has_ipc;      ///< Whether export_memory works on this device.
+  int has_dmabuf;   ///< Likewise export_dmabuf.
   int shuns_holds;  ///< Whether holding a user's stream could hang this process, so none is held.
 } plait_device_info_t;
 

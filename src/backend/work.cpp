@@ -136,7 +136,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   }
   // Knowing its device, a future orders what its callbacks launch before what its waiters do.
   auto devices = accelerator_ ? std::vector{*accelerator_} : std::vector<c10::Device>();
-  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+  auto future =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
   future_ = future;
   lock.unlock();
   if (!operation_) {

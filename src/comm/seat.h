@@ -15,7 +15,7 @@ namespace plait::comm {
 struct Equipment {
   std::shared_ptr<Device> device = {};
   std::optional<std::string> library = {};  ///< Instead of this rank's in PLAIT_LIBRARY.
-  std::exception_ptr failure = {};  ///< Why it lacks its device, for every rank to throw.
+  std::exception_ptr failure = {};          ///< Why it lacks its device, for every rank to throw.
 };
 
 inline constexpr const char* kOwnLibrary = "plait";

@@ -36,7 +36,8 @@ void ZeroCopy::offer(const Task& task, std::span<Offer> offers) {
     output_ = regions_.find(task.output, call.count * element);
   }
   // An exchange in place would overwrite what peers have yet to read.
-  bool shared = !task.on_device && (inputs == 1 || inputs != outputs || task.input != task.output) &&
+  bool shared = !task.on_device &&
+                (inputs == 1 || inputs != outputs || task.input != task.output) &&
                 (!pushes(call) || outputs == 0 || output_.region);
   for (int peer = 0; peer < ranks_; ++peer) {
     const Portion portion = !task.sent.empty() ? task.sent[peer]

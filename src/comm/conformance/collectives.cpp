@@ -52,8 +52,8 @@ std::vector<Case> cases_of(Collective collective, const Communicator& communicat
     for (const Algorithm algorithm : algorithms_for(collective, communicator.clusters())) {
       // A library may add the first. The others widen as they go.
       for (const auto& [type, reduction] : {std::pair(DataType::kFloat32, Reduction::kAverage),
-                                           std::pair(DataType::kBFloat16, Reduction::kAverage),
-                                           std::pair(DataType::kFloat16, Reduction::kScaledSum)}) {
+                                            std::pair(DataType::kBFloat16, Reduction::kAverage),
+                                            std::pair(DataType::kFloat16, Reduction::kScaledSum)}) {
         add({collective, type, reduces(collective) ? reduction : Reduction::kSum, 0, 2053},
             Method{algorithm, kShortBurst});
       }

@@ -149,6 +149,17 @@ std::vector<Interface> choose_interfaces(const std::vector<Interface>& all, Scop
   return chosen;
 }
 
+void prefer_alike(std::vector<Endpoint>& endpoints, const std::optional<Address>& model) {
+  for (int bits = 128; model && bits >= 0; --bits) {
+    const auto found = std::ranges::find_if(
+        endpoints, [&](const Endpoint& each) { return each.address.shares_prefix(*model, bits); });
+    if (found != endpoints.end()) {
+      std::rotate(endpoints.begin(), found, found + 1);
+      return;
+    }
+  }
+}
+
 std::vector<Endpoint> order_offers(std::vector<OfferedEndpoint> offers,
                                    const std::vector<Interface>& own) {
   std::ranges::stable_sort(offers, {}, [&](const OfferedEndpoint& offer) {

@@ -77,5 +77,8 @@ struct OfferedEndpoint {
 /// The order in which a host with the interfaces `own` tries another's `offers`.
 std::vector<Endpoint> order_offers(std::vector<OfferedEndpoint> offers,
                                    const std::vector<Interface>& own);
+/// Moves to the front the first of those that share most leading bits with `model`, if there is
+/// one.
+void prefer_alike(std::vector<Endpoint>& endpoints, const std::optional<Address>& model);
 
 }  // namespace plait::comm

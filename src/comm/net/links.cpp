@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <map>
 #include <optional>
 #include <sstream>
 #include <thread>
@@ -129,7 +130,7 @@ struct Way {
   std::optional<Address> source;
 };
 
-void dial_peer(const Rendezvous& rendezvous, Way way, const Wiring& wiring, const Token& token,
+void dial_peer(const Rendezvous& rendezvous, Way& way, const Wiring& wiring, const Token& token,
                Clock::time_point deadline, Link& link) {
   const int peer = way.peer;
   const Group& group = rendezvous.group();
@@ -196,6 +197,8 @@ Links connect_links(Rendezvous& rendezvous, const std::vector<int>& peers, const
     porter.emplace(std::move(*doorway), token, group.rank, links);
     // Leaves time to publish the cause before the other ranks give up on this one.
     const auto deadline = deadline_after(rendezvous.timeout() / 4 * 3);
+    // A network that is silent would cost its trial again for every peer.
+    std::map<size_t, std::optional<Address>> detours;
     for (size_t turn = 0; turn < peers.size(); ++turn) {
       const int peer = peers[(group.rank + turn) % peers.size()];  // Not all at the same door.
       const auto offers = Listing::parse(listings[peer], group.name(peer)).offers;
@@ -209,7 +212,12 @@ Links connect_links(Rendezvous& rendezvous, const std::vector<int>& peers, const
         const bool is_named = wiring.interfaces_of(peer) > 1 && !offers.empty();
         way.endpoints = is_named ? std::vector{offers[rail % offers.size()].endpoint}
                                  : order_offers(offers, sources);
-        dial_peer(rendezvous, std::move(way), wiring, token, deadline, links[peer][rail]);
+        prefer_alike(way.endpoints, detours[rail]);
+        const std::vector<Endpoint> planned = way.endpoints;
+        dial_peer(rendezvous, way, wiring, token, deadline, links[peer][rail]);
+        if (way.endpoints != planned) {
+          detours[rail] = way.endpoints.front().address;
+        }
       }
     }
     return "";

@@ -43,7 +43,7 @@ struct NetSetting {
 Wiring Wiring::agree(Rendezvous& rendezvous, std::shared_ptr<Device> device) {
   Wiring wiring{.device = std::move(device)};
   const auto describe = [&] {
-    wiring.wish = InterfaceWish::near(wiring.device ? wiring.device->info().pci : "");
+    wiring.wish = InterfaceWish::near(wiring.device ? wiring.device->info().pci : "", &rendezvous);
     const auto [network, shares_memory, is_one_host] = NetSetting::own();
     wiring.network = network;
     const NetworkAdaptor table = load_network_adaptor(network);

@@ -171,8 +171,9 @@ TEST(Devices, AnImitationOfCudaSaysThatItHasNoKernel) {
 
 TEST(Devices, CudaHoldsNoStreamWhileItLoadsKernelsLazily) {
   const Setting loading("CUDA_MODULE_LOADING", "LAZY");
-  EXPECT_EQ(outcome_with("cuda", [] { EXPECT_EQ(Device::open("cuda", 0)->hold(nullptr), nullptr); }),
-            "ok");
+  EXPECT_EQ(
+      outcome_with("cuda", [] { EXPECT_EQ(Device::open("cuda", 0)->hold(nullptr), nullptr); }),
+      "ok");
 }
 
 TEST(Devices, NamesAMissingRuntime) {

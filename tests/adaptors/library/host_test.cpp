@@ -126,7 +126,8 @@ class WithMpi : public testing::Test {
   using Body = std::function<void(KeyValueStore&, const Group&)>;
 
   /// Starts this test again in each process of some mpiruns, of those sizes, and in `others` ranks
-  /// after them. All run `body` as one group, and must exit with 0. With `hosts`, the others are on the second.
+  /// after them. All run `body` as one group, and must exit with 0. With `hosts`, the others are on
+  /// the second.
   static void launch(const std::vector<int>& mpiruns, int others, const Body& body,
                      const TwoHosts* hosts = nullptr) {
     const auto told = text_setting("TEST_RANKS");
@@ -146,7 +147,8 @@ class WithMpi : public testing::Test {
         hosts->enter(place.rank < count ? 0 : 1);
       }
       if (place.rank == 0) {
-        store.set("id", create_unique_id(hosts != nullptr ? Reach::kNetwork : Reach::kThisHost, kPatience));
+        store.set("id", create_unique_id(hosts != nullptr ? Reach::kNetwork : Reach::kThisHost,
+                                         kPatience));
       }
       if (place.rank >= count) {
         return join(store.await("id"), ranks - others + place.rank - count);

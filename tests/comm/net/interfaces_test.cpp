@@ -86,6 +86,16 @@ std::string ordered(const std::vector<std::string>& addresses, const std::vector
   return text;
 }
 
+TEST(Interfaces, ANetworkThatReachedOnePeerIsTriedFirstForTheNext) {
+  std::vector<Endpoint> endpoints = {
+      {address("10.8.0.3"), 80}, {address("fd07::3"), 80}, {address("10.7.0.3"), 80}};
+  prefer_alike(endpoints, std::nullopt);
+  EXPECT_EQ(endpoints[0].address, address("10.8.0.3"));
+  prefer_alike(endpoints, address("10.7.0.2"));
+  EXPECT_EQ(endpoints[0].address, address("10.7.0.3"));
+  EXPECT_EQ(endpoints[1].address, address("10.8.0.3"));
+}
+
 TEST(Interfaces, APeerIsTriedFirstOnASharedSubnet) {
   EXPECT_EQ(ordered({"10.1.8.1", "172.17.0.1", "172.17.0.2", "192.0.2.1", "10.1.7.1"}, busy_host()),
             "10.1.7.1:80 10.1.8.1:80 192.0.2.1:80 172.17.0.2:80 172.17.0.1:80 ");
