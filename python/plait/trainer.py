@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import torch
 import transformers
+from torch import distributed
 from transformers import PreTrainedModel
 
 from plait import backend, preemption
