@@ -15,10 +15,10 @@ namespace plait::comm {
 const SharedObject& ucx_library();
 
 /// One of its functions.
-#define PLAIT_UCX(name)                                                                        \
-  ([] {                                                                                        \
-    static auto* const function = reinterpret_cast<decltype(&name)>(ucx_library().get(#name)); \
-    return function;                                                                           \
+#define PLAIT_UCX(name)                                                                          \
+  ([] {                                                                                          \
+    static auto* const function = reinterpret_cast<decltype(&(name))>(ucx_library().get(#name)); \
+    return function;                                                                             \
   }())
 
 /// Throws "Cannot `action`" with the status, unless that is UCS_OK.

@@ -42,6 +42,7 @@ struct QueueAddress {
   uint16_t reads_served;  // At once.
 };
 
+// NOLINTBEGIN(*-enum-default-initialization): verbs ignore the fields that their masks leave out.
 class VerbsLink {
  public:
   VerbsLink(const VerbsPort& port, bool is_for_memory)
@@ -259,6 +260,7 @@ class VerbsLink {
   bool is_armed_ = false;
   ibv_wc_status status_ = IBV_WC_SUCCESS;
 };
+// NOLINTEND(*-enum-default-initialization)
 
 }  // namespace
 }  // namespace plait::comm

@@ -46,7 +46,7 @@ class GidMatcher {
 bool find_port(VerbsPort& own, const GidMatcher& matches) {
   ibv_context* const context = own.context.get();
   check_verb(ibv_query_device(context, &own.device), "query an RDMA device");
-  for (int number = 1; number <= own.device.phys_port_cnt; ++number) {
+  for (unsigned number = 1; number <= own.device.phys_port_cnt; ++number) {
     check_verb(ibv_query_port(context, number, &own.port), "query an RDMA port");
     for (int index = 0; index < own.port.gid_tbl_len; ++index) {
       if (ibv_query_gid_ex(context, number, index, &own.gid, 0) == 0 && matches(own.gid)) {

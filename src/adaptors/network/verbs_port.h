@@ -28,7 +28,7 @@ struct VerbsPort {
   std::shared_ptr<ibv_context> context;
   std::shared_ptr<ibv_pd> domain;
   ibv_device_attr device = {};
-  ibv_port_attr port = {};
+  ibv_port_attr port = {};  // NOLINT(*-enum-default-initialization): a query fills it.
   ibv_gid_entry gid = {};
 };
 

@@ -1,6 +1,7 @@
 #include "adaptors/network/networks.h"
 
 #include "comm/conformance/collectives.h"
+#include "comm/net/network.h"
 #include "comm/net/notices.h"
 
 namespace plait::comm {
@@ -89,6 +90,26 @@ TEST(Networks, OneRanksWrongPluginIsNamedOnAll) {
   with_nets({"shm+shm", ""})
       .expect({0, 1}, {"On rank 0: PLAIT_NET=shm+shm is not possible here. Use one of auto, shm, "
                        "tcp, udp, ucx, verbs, verbs-uc, or the path of a plugin"});
+}
+
+TEST(Networks, ATableThatIsIncompleteOrUnfitIsNamedOnAll) {
+  const auto expect = [](void (*spoil)(plait_network_adaptor_t&), const std::string& words) {
+    const std::string path = PLAIT_BUILD_DIR "/stand-ins/libblank_network.so";
+    on_network(path, 2, [&](SharedStore& store, const Group& group) {
+      void* const blank = SharedObject({path}, "").get("blank_network");
+      auto& table = *static_cast<plait_network_adaptor_t*>(blank);
+      table = load_network_adaptor("udp");
+      if (group.rank == 1) {
+        spoil(table);
+      }
+      const Communicator peers(store, group, kPatience);
+    }).expect({0, 1}, {"UsageError [connect] On rank 1: ", words});
+  };
+  expect([](auto& table) { table.watch = nullptr; }, "lacks the entry `watch`");
+  expect([](auto& table) { table.deregister_memory = [](void*, void*) {}; },
+         "lacks the entry `register_memory`");
+  expect([](auto& table) { table.connect = [](auto...) -> plait_failure_t { return nullptr; }; },
+         "The udp adaptor's longest packet has 0 bytes. It must carry at least 512.");
 }
 
 TEST(Ucx, LeavesSignalsTheCLibraryAndTheEnvironmentAlone) {
