@@ -31,7 +31,7 @@ bench: setup-dev
 
 test: setup-dev
 	bash scripts/shards.sh .venv/build/plait_tests --gtest_brief=1
-	.venv/build/plait_adaptor_tests --gtest_brief=1
+	bash scripts/shards.sh .venv/build/plait_adaptor_tests --gtest_brief=1
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 	@$(MAKE) --no-print-directory sanitize
 

@@ -30,7 +30,9 @@ plait_status_t plait_device_table(plait_device_t device, const plait_device_adap
                                   void** handle);
 
 /// As plait_comm_init, but the buffers of all this rank's calls are memory of `device`. Other ranks
-/// may have other kinds of device, or none. Its parts and survivors keep the device.
+/// may have other kinds of device, or none. Its parts and survivors keep the device. On it
+/// plait_mem_register takes device memory, for networks that read it; plait_mem_alloc gives host
+/// memory, which its calls cannot use.
 plait_status_t plait_comm_init_on(plait_comm_t* comm, int size, const char* id, int rank,
                                   int64_t timeout_ms, plait_device_t device);
 
