@@ -37,7 +37,7 @@ plait_status_t plait_comm_init_on(plait_comm_t* comm, int size, const char* id, 
                                   int64_t timeout_ms, plait_device_t device);
 
 /// What a new communicator has. Its calls then need their buffers to be ready. Null is a stream.
-#define PLAIT_NO_STREAM ((void*)-1)
+#define PLAIT_NO_STREAM ((void*)-1)  // NOLINT(performance-no-int-to-ptr)
 
 /// Orders later calls on `stream`: each starts after the work that the stream has, and work that it
 /// gets after the call starts after that, also if the call has a request. So a send and a receive

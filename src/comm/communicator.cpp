@@ -19,6 +19,20 @@ std::unique_ptr<Communicator> meet(const Meeting& meeting, Duration timeout, con
   return std::make_unique<Communicator>(*store, meeting.group, timeout, parent.equipment());
 }
 
+// The place lasts as long as the hooks.
+RequestOptions in_turn(RequestOptions options, Turns& turns) {
+  const Turns::Place place = turns.join();
+  options.is_ready = [&turns, place, is_ready = std::move(options.is_ready)] {
+    return turns.is_first(place) && (!is_ready || is_ready());
+  };
+  options.after = [place, after = std::move(options.after)](const Request& request) {
+    if (after) {
+      after(request);
+    }
+  };
+  return options;
+}
+
 void check_timeout(Duration timeout) {
   require(timeout > Duration(0), "timeout", "The timeout is ", in_seconds(timeout),
           ". Use a positive one.");
@@ -41,6 +55,15 @@ struct Communicator::Parts {
     if (task.method) {
       catalogue.check(task.call, *task.method);
     }
+  }
+
+  bool has_device_library() {
+    const Library* const library = libraries.find(0);
+    return library != nullptr && library->takes_device_memory();
+  }
+
+  bool takes_turn(const Task& task) {
+    return task.on_device && !is_point_to_point(task.call.collective) && has_device_library();
   }
 
   // A forked child has none of the threads, and must not leave the group in its parent's name.
@@ -118,6 +141,7 @@ uint64_t Communicator::staged_bytes() const {
 }
 
 const std::string& Communicator::libraries() const { return parts_->fabric.libraries(); }
+bool Communicator::has_device_library() const { return parts_->has_device_library(); }
 uint64_t Communicator::library_calls() const { return parts_->libraries.uses; }
 Duration Communicator::timeout() const { return parts_->engine.timeout; }
 
@@ -130,6 +154,10 @@ void Communicator::set_timeout(Duration timeout) {
 }
 
 int Communicator::run(const Task& task, const std::optional<Duration>& timeout) {
+  if (parts_->takes_turn(task)) {
+    wait(*start({task}, {.timeout = timeout}));
+    return task.call.root;
+  }
   parts_->check_task(task);
   return parts_->engine.run(task, timeout);
 }
@@ -137,6 +165,9 @@ int Communicator::run(const Task& task, const std::optional<Duration>& timeout) 
 std::shared_ptr<Request> Communicator::start(std::vector<Task> tasks, RequestOptions options) {
   for (const Task& task : tasks) {
     parts_->check_task(task);
+  }
+  if (std::ranges::any_of(tasks, [&](const Task& task) { return parts_->takes_turn(task); })) {
+    options = in_turn(std::move(options), device()->library_turns());
   }
   return parts_->engine.start(std::move(tasks), std::move(options));
 }

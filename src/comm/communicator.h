@@ -54,6 +54,9 @@ class Communicator {
   /// As in Fabric.
   const std::string& libraries() const;
   bool has_libraries() const { return !libraries().empty(); }
+  /// Whether this rank's takes device memory. Such collectives of all groups then run one at a
+  /// time.
+  bool has_device_library() const;
   /// How many collectives this rank's library has served.
   uint64_t library_calls() const;
   /// A collective, while no work is under way. In a group that is one cluster, joins each variant

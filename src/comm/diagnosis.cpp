@@ -283,7 +283,8 @@ std::optional<Failure> find_casualty(const Fabric& fabric) {
 Failure explain_timeout(const Fabric& fabric, const Stall& stall, Duration timeout) {
   if (!stall.collective && stall.transfers.empty()) {
     return {Failure::Kind::kOwn,
-            concat("Waited ", in_seconds(timeout), " for the work before a call on its stream. ",
+            concat("Waited ", in_seconds(timeout),
+                   " for the work before a call on its stream or device. ",
                    "Look for a kernel that hangs there, or raise the timeout.")};
   }
   Census census(fabric);

@@ -54,7 +54,10 @@ bool Batch::order_on_streams(bool holds) {
   }
   return std::ranges::all_of(ordered, [&](const auto& each) {
     const auto& [share, stream] = each;
-    return holds && (share->gate = share->comm->communicator->device()->hold(stream)) != nullptr;
+    const Communicator& communicator = *share->comm->communicator;
+    // A vendor's library may wait for the whole device as it connects or aborts.
+    return holds && !communicator.has_device_library() &&
+           (share->gate = communicator.device()->hold(stream)) != nullptr;
   });
 }
 

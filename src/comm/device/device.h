@@ -5,6 +5,7 @@
 #include <string>
 
 #include "comm/bootstrap.h"
+#include "comm/device/turns.h"
 #include "comm/plugins/entries.h"
 #include "comm/plugins/registry.h"
 #include "plait/device_adaptor.h"
@@ -59,6 +60,10 @@ class Device : public std::enable_shared_from_this<Device> {
   /// Holds `stream` until the result is let go of. Null if the adaptor cannot.
   Handle hold(void* stream) const;
 
+  /// Of the calls that a library of its memory may serve, in all groups. Such a library hangs
+  /// unless every rank launches them in one order.
+  Turns& library_turns() const { return *library_turns_; }
+
  private:
   Device(DeviceAdaptor table, int index);
   template <class Item>
@@ -68,6 +73,7 @@ class Device : public std::enable_shared_from_this<Device> {
   const int index_;
   plait_device_info_t info_ = {};
   void* handle_ = nullptr;
+  const std::shared_ptr<Turns> library_turns_ = std::make_shared<Turns>();
 };
 
 }  // namespace plait::comm

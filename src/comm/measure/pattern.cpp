@@ -68,6 +68,12 @@ int64_t operand(const Call& call, int rank, int ranks, size_t index, bool is_gen
   }
   const auto bit = static_cast<int64_t>(uint64_t{1} << random % bits);
   const int64_t sign = is_signed(call.type) && random >> 63 != 0 ? -1 : 1;
+  // Integers take their whole range, which shows a wrong sign and a sum that does not wrap.
+  if (!is_floating(call.type) && call.reduction <= Reduction::kMin &&
+      call.reduction != Reduction::kProduct) {
+    return is_signed(call.type) ? static_cast<int64_t>(random) >> (64 - bits)
+                                : static_cast<int64_t>(random >> (64 - bits));
+  }
   switch (call.reduction) {
     case Reduction::kAnd:
       return ~bit;
@@ -85,14 +91,16 @@ int64_t operand(const Call& call, int rank, int ranks, size_t index, bool is_gen
   }
 }
 
-int64_t combine(Reduction reduction, int64_t left, int64_t right) {
-  switch (reduction) {
+int64_t combine(const Call& call, int64_t left, int64_t right) {
+  const auto [one, other] = std::pair<uint64_t, uint64_t>(left, right);
+  const bool rises = is_signed(call.type) ? left < right : one < other;
+  switch (call.reduction) {
     case Reduction::kProduct:
       return left * right;
     case Reduction::kMax:
-      return std::max(left, right);
+      return rises ? right : left;
     case Reduction::kMin:
-      return std::min(left, right);
+      return rises ? left : right;
     case Reduction::kAnd:
       return left & right;
     case Reduction::kOr:
@@ -100,7 +108,7 @@ int64_t combine(Reduction reduction, int64_t left, int64_t right) {
     case Reduction::kXor:
       return left ^ right;
     default:
-      return left + right;
+      return static_cast<int64_t>(one + other);
   }
 }
 

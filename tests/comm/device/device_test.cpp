@@ -96,12 +96,14 @@ TEST(Staging, AddsAsTheHostDoes) {
   Staging staging(Device::open("host", 0), kPatience, 16 << 10);
   for (const unsigned places : {0U, ~0U, 0x5a5a5U}) {
     std::vector<Source> sources;
+    sources.reserve(inputs.size());
     for (const auto& input : inputs) {
       sources.push_back({.data = reinterpret_cast<const std::byte*>(input.data()),
                          .on_device = (places >> sources.size() & 1) != 0});
     }
     std::vector outputs(3, std::vector<uint16_t>(kCount));
     std::vector<Target> targets;
+    targets.reserve(outputs.size());
     for (auto& output : outputs) {
       targets.push_back(
           {.data = reinterpret_cast<std::byte*>(output.data()), .on_device = targets.size() == 2});

@@ -82,9 +82,11 @@ class Mpi final : public Library {
   }
 
   /// MPI has no half types, its minimum and maximum may lose a NaN, and Open MPI's sums of 8 and 16
-  /// bits saturate.
+  /// bits saturate. MPICH 4.0 orders unsigned values as signed ones.
   bool can_reduce(plait_operation_t /*operation*/, DataType type, Reduction reduction) override {
+    const bool orders = reduction == Reduction::kMax || reduction == Reduction::kMin;
     return type_of(number_of(type)) != MPI_DATATYPE_NULL &&
+           (!orders || type == DataType::kInt32 || type == DataType::kInt64) &&
            (!is_floating(type) || reduction <= Reduction::kProduct);
   }
 
