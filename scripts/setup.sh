@@ -168,7 +168,11 @@ source_inputs() {
 }
 
 build_inputs() {
+  local header
   echo "$dev $PWD $mpi $sources"
+  for header in CL/cl.h gloo/allreduce.h hwloc.h infiniband/verbs.h ucp/api/ucp.h; do
+    ! has_header $header || echo $header # Each adds a plugin.
+  done
   installed \( -name 'torch-*' -o -name 'plait-*' -o -name 'pybind11-*' \) -printf '%p %T@\n'
   ls .venv/build/build.ninja 2>&1 || true
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from plait._native import core
 from training.harness import Experiment, children_of, eventually
 
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin:/usr/lib64/openmpi/bin"
@@ -104,6 +105,8 @@ def test_the_ranks_of_mpirun_need_no_address(tmp_path, hosts):
 
 @pytest.mark.skipif(not shutil.which("mpirun", path=PATH), reason="needs Open MPI")
 def test_ernie_across_an_mpi_and_a_gloo_cluster_with_shares(tmp_path, hosts):
+    if not Path(core.__file__).with_name("plait-adaptors").joinpath("gloo.so").exists():
+        pytest.skip("needs Gloo")
     experiment, log = Experiment(tmp_path, "ernie4_5"), tmp_path / "mpirun"
     command = ["env", "PLAIT_CLUSTERS=0,0,1,1", "PLAIT_LIBRARY=mpi,gloo"]
     command += ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "4"]

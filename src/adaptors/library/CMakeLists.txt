@@ -6,7 +6,7 @@ if(MPI_CXX_FOUND)
 endif()
 
 find_path(GLOO_INCLUDE_DIR gloo/allreduce.h)
-find_library(GLOO_LIBRARY gloo)
+find_library(GLOO_LIBRARY libgloo.so) # A static one may be unfit for a plugin.
 if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
   plait_add_module(gloo gloo/gloo.cpp gloo/mesh.cpp)
   target_include_directories(plait_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})

@@ -138,7 +138,7 @@ Pattern Pattern::result(const Call& call, int ranks, size_t count, bool is_gentl
             for (int rank = 1; rank < ranks; ++rank) {
               const double scale = call.reduction == Reduction::kScaledSum ? factor(rank) : 1;
               whole = combine(
-                  call.reduction, whole,
+                  call, whole,
                   static_cast<int64_t>(scale) * operand(call, rank, ranks, index, is_gentle));
             }
             return encode(call.type, whole, call.reduction == Reduction::kAverage ? ranks : 1);
