@@ -1,12 +1,13 @@
 #include "comm/engine.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <utility>
+
+#include "comm/pause.h"
 
 namespace plait::comm {
 namespace {
@@ -27,66 +28,7 @@ void run_once(std::function<void()>& hook) {
   }
 }
 
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 }  // namespace
-
-// One spell in which nothing moves. The driver spins, then yields its core, then sleeps; once the
-// spell is long, it looks for the cause each time it wakes.
-class Engine::Pause {
- public:
-  explicit Pause(Engine& engine) : engine_(engine) {}
-
-  void end() { tries_ = 0; }
-
-  // Returns false once `deadline` has passed.
-  bool go_on(Clock::time_point deadline) {
-    // A try over TCP is a system call already, and with too few cores the peer needs this one.
-    const uint64_t spins = engine_.crowded_ ? 0 : engine_.has_far_peers_ ? 16 : 256;
-    if (++tries_ <= spins) {
-      relax();
-      return true;
-    }
-    const auto now = Clock::now();
-    if (tries_ == spins + 1) {
-      start_ = examine_at_ = now;
-    }
-    const auto spent = now - start_;
-    const bool polls = engine_.awaits_readiness_ || engine_.runner_.polls();
-    if (spent >= kSuspicious && now >= examine_at_) {
-      examine_at_ = polls ? now + std::min(spent / 2, kLongestSleep) : now;
-      engine_.examine(std::chrono::floor<Duration>(spent));
-      if (engine_.moved_meanwhile_) {
-        return true;
-      }
-    }
-    if (spent < (polls ? kPolling : kYielding) || (tries_ < spins + 8 && spent < kSuspicious)) {
-      sched_yield();
-    } else if (now < deadline) {
-      const Clock::duration rest = polls ? Clock::duration(20us) : spent / 2 + 100us;
-      engine_.sleep(std::min({rest, kLongestSleep, deadline - now}));
-    }
-    return now < deadline;
-  }
-
- private:
-  static constexpr Clock::duration kYielding = 200us;
-  // A library may move data only while it is asked, and neither it nor a device wakes a sleeper.
-  static constexpr Clock::duration kPolling = 20ms;
-  static constexpr Clock::duration kSuspicious = 2ms;
-  static constexpr Clock::duration kLongestSleep = 10ms;
-
-  Engine& engine_;
-  uint64_t tries_ = 0;
-  Clock::time_point start_;
-  Clock::time_point examine_at_;
-};
 
 Engine::Engine(const Fabric& fabric, Catalogue& catalogue, const Regions& regions,
                Libraries& libraries, Duration timeout)
