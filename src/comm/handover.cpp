@@ -58,7 +58,8 @@ bool Handover::hear(const Header& header, const std::byte* payload) {
 bool Handover::take(const Task& receive) {
   const Call& call = receive.call;
   const size_t bytes = call.count * size_of(call.type);
-  if (call.type == offer_.call.type && call.count == offer_.call.count) {
+  if (call.type == offer_.call.type && call.count == offer_.call.count &&
+      !fabric_.status(peer_).failure) {
     into_ = memory_.directory().find(receive.output, bytes, receive.on_device).registration;
   }
   if (into_) {
@@ -68,10 +69,16 @@ bool Handover::take(const Task& receive) {
   return into_ != nullptr;
 }
 
+// A sender that fails gets its buffer back, and not every network can stop a read. So the data
+// counts only if the sender was still well after the last of it had landed.
 bool Handover::has_received() {
-  if (!is_closing() || !notes_.empty() ||
-      (!transport_.is_flushed(Lane::kPointToPoint, peer_) &&
-       fabric_.status(peer_).presence == Status::Presence::kPresent)) {
+  if (!is_closing() || !notes_.empty()) {
+    return false;
+  }
+  const Status status = fabric_.status(peer_);
+  if (status.failure ||
+      (status.presence == Status::Presence::kPresent &&
+       (status.as_of < reported_ || !transport_.is_flushed(Lane::kPointToPoint, peer_)))) {
     return false;
   }
   into_.reset();
@@ -84,6 +91,9 @@ bool Handover::advance() {
   if (moved && (fetch_.is_done() || Clock::now() >= reported_ + kBetweenReports)) {
     say(fetch_.is_done() ? Note::kTaken : Note::kReading);
     reported_ = Clock::now();
+    if (fetch_.is_done()) {
+      transport_.ask(peer_);
+    }
   }
   const std::span peers(&peer_, 1);
   for (; !notes_.empty() && transport_.reserve(Lane::kPointToPoint, peers, sizeof(Note)) != nullptr;

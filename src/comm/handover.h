@@ -28,7 +28,8 @@ class Handover {
   }
   /// Says whether it is an offer, which one of the next two must answer.
   bool hear(const Header& header, const std::byte* payload);
-  /// False if the receive does not fit the offer, or its buffer is not registered.
+  /// False if the receive does not fit the offer, its buffer is not registered, or the peer has
+  /// failed.
   bool take(const Task& receive);
   void decline() { say(Note::kDeclined); }
   /// True once, when the receive that was taken has finished.

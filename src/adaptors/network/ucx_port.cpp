@@ -32,18 +32,31 @@ SharedObject load_quietly() {
   return {{"libucp.so.0", PLAIT_UCX_LIBRARY}, "Install UCX 1.13 or newer (libucx0)."};
 }
 
+std::vector<std::string> paths_like(const std::string& pattern) {
+  glob_t found = {};
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
+
 // "ib0,mlx5_0:1": the interface, for TCP, and the RDMA port behind it if there is one.
 std::string devices_of(const std::string& interface) {
   const std::string folder = "/sys/class/net/" + interface;
-  int port = 0;
-  std::ifstream(folder + "/dev_port") >> port;
-  std::string devices = interface;
-  glob_t found = {};
-  if (glob((folder + "/device/infiniband/*").c_str(), 0, nullptr, &found) == 0) {
-    devices += concat(',', std::strrchr(found.gl_pathv[0], '/') + 1, ':', port + 1);
+  if (const auto own = paths_like(folder + "/device/infiniband/*"); !own.empty()) {
+    int port = 0;
+    std::ifstream(folder + "/dev_port") >> port;
+    return concat(interface, ',', own[0].substr(own[0].rfind('/') + 1), ':', port + 1);
   }
-  globfree(&found);
-  return devices;
+  // A VLAN or a bond has no device, but a RoCE port has GIDs for it.
+  const std::string all = "/sys/class/infiniband/";
+  for (const std::string& path : paths_like(all + "*/ports/*/gid_attrs/ndevs/*")) {
+    if (std::string name; std::ifstream(path) >> name && name == interface) {
+      std::string port = path.substr(all.size(), path.rfind("/gid_attrs") - all.size());
+      return concat(interface, ',', port.replace(port.find('/'), std::strlen("/ports/"), ":"));
+    }
+  }
+  return interface;
 }
 
 ucp_context_h open_context(const std::string& interface) {
@@ -53,7 +66,9 @@ ucp_context_h open_context(const std::string& interface) {
   const auto set = [&](const char* name, const std::string& value) {
     check_ucx(PLAIT_UCX(ucp_config_modify)(config, name, value.c_str()), concat("set ", name));
   };
-  set("NET_DEVICES", devices_of(interface));
+  if (std::getenv("UCX_NET_DEVICES") == nullptr) {
+    set("NET_DEVICES", devices_of(interface));
+  }
   set("MAX_EAGER_RAILS", "1");  // Keeps packets in order.
   if (std::getenv("UCX_TLS") == nullptr) {
     set("TLS", "^sm");

@@ -168,7 +168,7 @@ void Convoy::check_lifeline(size_t index, Clock::time_point now) {
 
 void Convoy::give_up(size_t index, const std::string& reason) {
   courier_.abandon(index);
-  links_[index].is_dead = true;
+  links_[index].is_dead = links_[index].is_given_up = true;
   notify("network", concat("The ", links_[index].name, " is given up: ", reason));
 }
 

@@ -44,6 +44,8 @@ class Convoy {
 
   bool is_gone() const { return is_gone_; }
   bool is_dead(size_t link) const { return is_gone_ || links_[link].is_dead; }
+  /// Whether it is dead for good.
+  bool is_lost(size_t link) const { return is_gone_ || links_[link].is_given_up; }
   const std::string& name_of_link(size_t link) const { return links_[link].name; }
   /// "the link from 10.0.0.1 to rank 1 at 10.0.0.2", if one has never answered.
   std::optional<std::string> unproven_link() const;
@@ -55,6 +57,7 @@ class Convoy {
     Clock::time_point silent_since = Clock::time_point::max();
     Clock::time_point doubted_until = Clock::time_point::max();
     bool is_dead = false;
+    bool is_given_up = false;
   };
   struct Waiter {
     Wakeup wakeup;

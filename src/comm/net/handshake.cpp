@@ -109,7 +109,8 @@ std::vector<Doorway::Guest> Doorway::admit(const Token& token,
 }
 
 Dialled dial(std::vector<Endpoint>& endpoints, const Hello& hello, const Token& token,
-             Clock::time_point deadline, const std::optional<Address>& source) {
+             Clock::time_point deadline, const std::optional<Address>& source,
+             const Interface* preferred) {
   Dialled dialled;
   for (auto endpoint = endpoints.begin(); endpoint != endpoints.end(); ++endpoint) {
     const auto untried = endpoints.end() - endpoint;
@@ -117,9 +118,12 @@ Dialled dial(std::vector<Endpoint>& endpoints, const Hello& hello, const Token& 
     const auto trial_end =
         untried == 1 ? deadline
                      : now + std::min<Clock::duration>((deadline - now) / untried, kLongestTrial);
+    const bool is_beside = preferred != nullptr &&
+                           preferred->address.shares_prefix(endpoint->address, preferred->prefix);
+    const std::optional<Address> from = is_beside ? preferred->address : source;
     int error = ECONNRESET;
     for (int knocks = 0; knocks < kMostKnocks && error == ECONNRESET; ++knocks) {
-      Socket socket = Socket::connect(*endpoint, knocks == 0 ? trial_end : deadline, source);
+      Socket socket = Socket::connect(*endpoint, knocks == 0 ? trial_end : deadline, from);
       error = socket ? knock(socket, encode(hello, token), deadline) : errno;
       if (error == 0) {
         std::rotate(endpoints.begin(), endpoint, endpoint + 1);

@@ -51,7 +51,9 @@ struct Dialled {
 };
 
 /// Connects to the first of `endpoints` that welcomes `hello`, and moves that one to the front.
+/// An endpoint in the subnet of `preferred` is dialled from that.
 Dialled dial(std::vector<Endpoint>& endpoints, const Hello& hello, const Token& token,
-             Clock::time_point deadline, const std::optional<Address>& source = {});
+             Clock::time_point deadline, const std::optional<Address>& source = {},
+             const Interface* preferred = nullptr);
 
 }  // namespace plait::comm

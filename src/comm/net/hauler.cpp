@@ -66,7 +66,10 @@ bool Hauler::serve(std::span<const pollfd> polled) {
       has_ended |= (pieces.front().haul->left -= pieces.front().bytes) == 0;
       pieces.pop_front();
     }
-    if (link->failure() || convoy_.is_dead(index)) {
+    // A line never opens again, so the last one waits for its link to come back.
+    const auto is_open = [](const Line& line) { return line.link != nullptr; };
+    if (link->failure() || convoy_.is_lost(index) ||
+        (convoy_.is_dead(index) && std::ranges::count_if(lines_, is_open) > 1)) {
       drop(index, link->failure().value_or(""));
     }
   }

@@ -128,6 +128,41 @@ struct Way {
   uint8_t rail;
   std::vector<Endpoint> endpoints;
   std::optional<Address> source;
+  const Interface* preferred = nullptr;
+};
+
+// The addresses that reached hosts whose first choice did not. A network that is silent would cost
+// its trial again for every peer, but one host alone tells nothing of the others.
+class Detours {
+ public:
+  std::optional<Address> to(const Process& peer) const {
+    const auto own = find(peer);
+    if (own != taken_.end()) {
+      return own->second;
+    }
+    return taken_.size() > 1 ? std::optional(taken_.back().second) : std::nullopt;
+  }
+
+  void add(const Process& peer, const Address& tried, const Address& reached) {
+    if (const auto own = find(peer); own != taken_.end()) {
+      taken_.erase(own);
+    } else if (taken_.size() == 1) {
+      notify("network", concat("Cannot reach two hosts at their first addresses, such as ", tried,
+                               ", so all others are tried first on the network of ", reached,
+                               ". Check that link, or set ", kInterfaceSetting, '.'));
+    }
+    taken_.emplace_back(&peer, reached);
+  }
+
+ private:
+  using Taken = std::vector<std::pair<const Process*, Address>>;
+
+  Taken::const_iterator find(const Process& peer) const {
+    return std::ranges::find_if(
+        taken_, [&](const auto& each) { return each.first->shares_host_with(peer); });
+  }
+
+  Taken taken_;
 };
 
 void dial_peer(const Rendezvous& rendezvous, Way& way, const Wiring& wiring, const Token& token,
@@ -141,7 +176,7 @@ void dial_peer(const Rendezvous& rendezvous, Way& way, const Wiring& wiring, con
     }
     const Hello hello{channel, static_cast<uint32_t>(group.rank), static_cast<uint32_t>(peer),
                       way.rail};
-    Dialled dialled = dial(way.endpoints, hello, token, deadline, way.source);
+    Dialled dialled = dial(way.endpoints, hello, token, deadline, way.source, way.preferred);
     if (!dialled.socket) {
       const std::string who =
           concat(group.name(peer), " on ", rendezvous.processes()[peer].host, " at ");
@@ -197,8 +232,7 @@ Links connect_links(Rendezvous& rendezvous, const std::vector<int>& peers, const
     porter.emplace(std::move(*doorway), token, group.rank, links);
     // Leaves time to publish the cause before the other ranks give up on this one.
     const auto deadline = deadline_after(rendezvous.timeout() / 4 * 3);
-    // A network that is silent would cost its trial again for every peer.
-    std::map<size_t, std::optional<Address>> detours;
+    std::map<size_t, Detours> detours;
     for (size_t turn = 0; turn < peers.size(); ++turn) {
       const int peer = peers[(group.rank + turn) % peers.size()];  // Not all at the same door.
       const auto offers = Listing::parse(listings[peer], group.name(peer)).offers;
@@ -208,15 +242,21 @@ Links connect_links(Rendezvous& rendezvous, const std::vector<int>& peers, const
         if (named > 1) {
           way.source = own[rail % named].endpoint.address;
           std::erase_if(sources, [&](const Interface& each) { return each.address != way.source; });
+        } else if (wiring.network != "tcp" && wiring.network != "udp" && !own.empty()) {
+          // The source chooses the NIC, whereas routes would give all ranks the subnet's first.
+          const auto first =
+              std::ranges::find(interfaces, own[0].endpoint.address, &Interface::address);
+          way.preferred = first != interfaces.end() ? &*first : nullptr;
         }
         const bool is_named = wiring.interfaces_of(peer) > 1 && !offers.empty();
         way.endpoints = is_named ? std::vector{offers[rail % offers.size()].endpoint}
                                  : order_offers(offers, sources);
-        prefer_alike(way.endpoints, detours[rail]);
+        prefer_alike(way.endpoints, detours[rail].to(rendezvous.processes()[peer]));
         const std::vector<Endpoint> planned = way.endpoints;
         dial_peer(rendezvous, way, wiring, token, deadline, links[peer][rail]);
         if (way.endpoints != planned) {
-          detours[rail] = way.endpoints.front().address;
+          detours[rail].add(rendezvous.processes()[peer], planned[0].address,
+                            way.endpoints[0].address);
         }
       }
     }

@@ -1,6 +1,22 @@
 #include "comm/net/remote_memory.h"
 
+#include <sys/mman.h>
+
 namespace plait::comm {
+namespace {
+
+// Shared, since on older kernels a fork takes private pages from a NIC.
+std::shared_ptr<void> map_scratch() {
+  constexpr size_t kBytes = RemoteMemory::kScratchBytes;
+  void* const memory =
+      mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) {
+    fail_system_call("allocate room for operands");
+  }
+  return {memory, [](void* start) { munmap(start, kBytes); }};
+}
+
+}  // namespace
 
 std::shared_ptr<void> RemoteMemory::share(const std::shared_ptr<void>& memory, size_t bytes,
                                           bool on_device, const Gather& gather) {
@@ -10,10 +26,8 @@ std::shared_ptr<void> RemoteMemory::share(const std::shared_ptr<void>& memory, s
                                          on_device ? device_.get() : nullptr);
     if (!scratch_) {
       scratch_ = std::make_unique<Registration>(
-          network_,
-          on_device ? device_->allocate(kScratchBytes)
-                    : std::shared_ptr<void>(std::make_unique_for_overwrite<char[]>(kScratchBytes)),
-          kScratchBytes, on_device ? device_.get() : nullptr);
+          network_, on_device ? device_->allocate(kScratchBytes) : map_scratch(), kScratchBytes,
+          on_device ? device_.get() : nullptr);
     }
     return directory_.notice_of(*own);
   });

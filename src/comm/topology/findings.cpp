@@ -35,7 +35,9 @@ std::string describe(const Nearest& nearest) {
 }
 
 Findings describe(const Machine& machine) {
-  const std::vector<Outlet> outlets = outlets_of(machine, list_interfaces());
+  std::vector<Interface> all = list_interfaces();
+  std::ranges::stable_partition(all, &Interface::has_default_route);
+  const std::vector<Outlet> outlets = outlets_of(machine, all);
   Findings findings = {{"host", machine.file.empty() ? machine.name + ", as hwloc finds it"
                                                      : concat(host_name(), ", as \"", machine.name,
                                                               "\" in ", machine.file)}};

@@ -68,7 +68,7 @@ void keep_candidates(const Machine& machine, std::vector<Outlet>& outlets) {
     fastest = std::max(fastest, machine.file.empty() || !is_unplaced(each) ? each.megabits : 0);
   }
   std::erase_if(outlets, [&](const Outlet& each) {
-    return is_unplaced(each) || (each.megabits > 0 && 2 * each.megabits <= fastest);
+    return is_unplaced(each) || (fastest > 0 && 2 * each.megabits <= fastest);
   });
 }
 
@@ -79,6 +79,7 @@ Nearest find_nearest(const Machine& machine, const Site& site, std::vector<Outle
   require(device != nullptr || site.pci.empty() || machine.file.empty() || machine.devices.empty(),
           "topology", "The file ", machine.file, " lacks this rank's device ", site.pci,
           " in the host \"", machine.name, R"(". Add it to "devices".)");
+  const Outlet usual = outlets.empty() ? Outlet() : outlets.front();
   keep_candidates(machine, outlets);
   std::vector<std::vector<Place>> before;
   if (device != nullptr) {
@@ -92,6 +93,15 @@ Nearest find_nearest(const Machine& machine, const Site& site, std::vector<Outle
   }
   Nearest nearest = nearest_to(
       machine, device ? std::vector{device->place} : places_of(machine, site.cores), outlets);
+  const auto beats_usual = [&](const Outlet& each) {
+    return each.megabits > usual.megabits &&
+           std::ranges::count(nearest.interfaces, each.interface) > 0;
+  };
+  // A bond or a VLAN may be as near, for all that hwloc knows.
+  if (machine.file.empty() && !machine.find_nic(usual.interface) &&
+      std::ranges::none_of(outlets, beats_usual)) {
+    return {};
+  }
   for (const auto& places : before) {
     if (!outlets.empty() && nearest_to(machine, places, outlets).interfaces == nearest.interfaces) {
       nearest.own = (nearest.own + 1) % nearest.interfaces.size();

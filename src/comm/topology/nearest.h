@@ -29,8 +29,9 @@ struct Nearest {
   std::string_view distance = {};  ///< "same switch"
 };
 
-/// None if `machine` places none of the outlets that are fast enough. Throws a UsageError if a file
-/// lists devices but not the site's.
+/// `outlets` are in the usual order. None if `machine` places none that is fast enough, or if hwloc
+/// does not place the first and the nearest are no faster. Throws a UsageError if a file lists
+/// devices but not the site's.
 Nearest find_nearest(const Machine& machine, const Site& site, std::vector<Outlet> outlets);
 
 }  // namespace plait::comm::hardware

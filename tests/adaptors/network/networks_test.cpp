@@ -173,5 +173,27 @@ TEST(Verbs, InfiniBandIsFoundByTheInterfacesHardwareAddress) {
   }).expect_success();
 }
 
+// No GID has that address, so the error tells which was chosen.
+TEST(Dialling, ARankKeepsItsOwnAddressAmongSeveralInASubnet) {
+  SKIP_WITHOUT_NETWORK("verbs");
+  SKIP_WITHOUT_HOSTS();
+  Job(1, [](SharedStore&, const Group&) {
+    const TwoHosts hosts({"10.7.0.1/24", "10.7.0.2/24"});
+    hosts.ip(0, "address add 10.7.0.3/24 dev wire");
+    on_network("verbs", 2, [&](SharedStore& store, const Group& group) {
+      hosts.enter(group.rank);
+      const Setting own(kInterfaceSetting, group.rank == 0 ? "10.7.0.3" : "wire");
+      const Communicator peers(store, group, kPatience);
+    }).expect({0}, {"is behind wire (10.7.0.3)"});
+  }).expect_success();
+}
+
+TEST(UcxSettings, TheUsersDevicesAreKept) {
+  SKIP_WITHOUT_NETWORK("ucx");
+  const Setting devices("UCX_NET_DEVICES", "absent");
+  const Setting quiet("UCX_LOG_LEVEL", "fatal");
+  on_network("ucx", 2, [](Communicator&) {}).expect({0, 1}, {"UCX_LOG_LEVEL=info tells more."});
+}
+
 }  // namespace
 }  // namespace plait::comm

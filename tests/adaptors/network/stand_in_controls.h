@@ -8,6 +8,7 @@ struct VerbsControls {
   std::atomic<int> drop_one_in = 0;  ///< Of the sends of unreliable connections.
   std::atomic<int> cut_pair = -1;    ///< Counted as they were made. It hears nothing any more.
   std::atomic<bool> is_port_down = false;
+  std::atomic<bool> is_fork_safe = true;
   std::atomic<bool> holds_reads = false;  ///< Peers' reads go unanswered meanwhile.
 
   std::atomic<uint64_t> dropped = 0;

@@ -168,6 +168,10 @@ int aim(Pair& pair, const ibv_qp_attr& wanted) {
 
 }  // namespace
 
+ibv_fork_status ibv_is_fork_initialized() {
+  return stand_in_verbs.is_fork_safe ? IBV_FORK_UNNEEDED : IBV_FORK_DISABLED;
+}
+
 ibv_device** ibv_get_device_list(int* count) {
   *count = devices.size();
   return new ibv_device* [] { &devices[0], &devices[1], nullptr };

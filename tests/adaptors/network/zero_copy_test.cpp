@@ -145,6 +145,27 @@ TEST_P(ZeroCopyOn, ARegistrationMayOutliveItsCommunicatorAndAFork) {
   }).expect_success();
 }
 
+TEST_P(ZeroCopyOn, TheOfferOfASenderThatHasFailedIsNotTaken) {
+  on_network(GetParam(), 2, [](SharedStore& store, const Group& group) {
+    Communicator peers(store, group, kPatience);
+    const auto memory = peers.allocate(kRoom);
+    exchange(store, group, "allocated", "", kPatience);
+    if (group.rank == 1) {
+      const auto request = peers.start({Task::send(memory.get(), kPart, kInt, 0)});
+      EXPECT_FALSE(peers.wait(*request, Duration(20)));
+      peers.abort();
+      peers.drain();
+    }
+    exchange(store, group, "aborted", "", kPatience);
+    if (group.rank == 0) {
+      EXPECT_PRED_FORMAT2(testing::IsSubstring, "Lost rank 1, which failed", outcome_of([&] {
+                            peers.run(Task::receive(memory.get(), kPart, kInt, 1));
+                          }));
+    }
+    exchange(store, group, "refused", "", kPatience);
+  }).expect_success();
+}
+
 // How far the reads have come when the rank dies is left to chance.
 TEST_P(ZeroCopyOn, SurvivorsMayFreeTheirBuffersAndShrink) {
   on_network(GetParam(), 3, [](SharedStore& store, const Group& group) {
@@ -258,6 +279,20 @@ TEST_F(ZeroCopyOnVerbs, MemoryThatTheNicCannotReachIsNamedOnAll) {
     sum_and_check(peers, 1001);
   };
   job_of({{1}, {1, "cnrt"}}, try_to_register, [](int) { verbs_stand_in(); }).expect_success();
+}
+
+TEST_F(ZeroCopyOnVerbs, PagesThatAForkWouldMoveAreRefused) {
+  on_network("verbs", 2, [](Communicator& peers) {
+    verbs_stand_in().is_fork_safe = false;
+    const auto shared = peers.allocate(1001);
+    const size_t page = getpagesize();
+    const std::shared_ptr<void> own(std::aligned_alloc(page, 2 * page), free);
+    peers.register_memory(own.get(), page);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring,
+                        "bytes of host memory: on this kernel a fork may take its pages from the "
+                        "NIC. Use plait_mem_alloc, register whole pages, or set RDMAV_FORK_SAFE=1.",
+                        outcome_of([&] { peers.register_memory(own.get(), page + 1); }));
+  }).expect_success();
 }
 
 TEST_F(ZeroCopyOnVerbs, APeerThatDiesOrAbortsWhileItIsReadIsNamed) {

@@ -37,7 +37,7 @@ TEST(Nearest, ADeviceTakesTheNicWithWhichItSharesMost) {
                                        {"bridge", "same host bridge"},
                                        {"outer", "same switch"},
                                        {"inner", "same switch"}}) {
-    outlets.insert(outlets.begin() + 1, {name});
+    outlets.insert(outlets.begin() + 1, {name, 100});
     EXPECT_EQ(told(ladder(), {"01:00.0", 4}, outlets), concat(name, "* ", distance));
   }
 }
@@ -68,10 +68,13 @@ TEST(Nearest, ASlowNicDoesNotWinByBeingNear) {
   Machine machine = ladder();
   EXPECT_EQ(told(machine, {"", 1}, {{"node", 50}, {"far", 100}}), "far* across");
   EXPECT_EQ(told(machine, {"", 1}, {{"node", 56}, {"far", 100}}), "node* same NUMA node");
-  EXPECT_EQ(told(machine, {"", 1}, {{"node", 0}, {"far", 100}}), "node* same NUMA node");
+  EXPECT_EQ(told(machine, {"", 1}, {{"node", 0}, {"far", 100}}), "far* across");
+  EXPECT_EQ(told(machine, {"", 1}, {{"bond0", 0}, {"node", 0}}), "none");
+  EXPECT_EQ(told(machine, {"", 1}, {{"bond0", 100}, {"node", 100}}), "none");
+  EXPECT_EQ(told(machine, {"", 1}, {{"bond0", 56}, {"node", 100}}), "node* same NUMA node");
   EXPECT_EQ(told(machine, {"", 1}, {{"node", 1}, {"bond0", 100}}), "none");
   machine.file = "t.json";
-  EXPECT_EQ(told(machine, {"", 1}, {{"node", 1}, {"bond0", 100}}), "node* same NUMA node");
+  EXPECT_EQ(told(machine, {"", 1}, {{"bond0", 100}, {"node", 1}}), "node* same NUMA node");
 }
 
 }  // namespace
