@@ -66,6 +66,8 @@ has_header() {
   printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "$compiler" -E -x c++ - &>/dev/null
 }
 
+has_library() { "$compiler" -x c++ - -l"$1" -o /dev/null <<<'int main() {}' &>/dev/null; }
+has_pocl() { [[ $(PATH=$PATH:/usr/sbin:/sbin ldconfig -p) == *libpocl* ]]; }
 has_sanitizer() { "$compiler" -fsanitize="$1" -x c++ - -o /dev/null <<<'int main() {}' &>/dev/null; }
 
 # Fedora keeps it off the PATH.
@@ -108,7 +110,7 @@ check_system() {
     PATH=$PATH:/usr/sbin has ip || missing+=(ip)
     PATH=$PATH:/usr/sbin has nft || missing+=(nft)
     find_mpi >/dev/null || missing+=(mpi)
-    { has_header CL/cl.h && [[ -e /etc/OpenCL/vendors/pocl.icd ]]; } || missing+=(opencl)
+    { has_library OpenCL && has_pocl; } || missing+=(opencl)
     has_header ucp/api/ucp.h || missing+=(ucx)
     has_header infiniband/verbs.h || missing+=(verbs)
     has_header hwloc.h || missing+=(hwloc)
@@ -173,6 +175,7 @@ build_inputs() {
   for header in CL/cl.h gloo/allreduce.h hwloc.h infiniband/verbs.h ucp/api/ucp.h; do
     ! has_header $header || echo $header # Each adds a plugin.
   done
+  ! has_library OpenCL || echo OpenCL
   installed \( -name 'torch-*' -o -name 'plait-*' -o -name 'pybind11-*' \) -printf '%p %T@\n'
   ls .venv/build/build.ninja 2>&1 || true
 }
