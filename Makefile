@@ -1,6 +1,6 @@
 # `make setup TORCH=torch==2.14.1` chooses the torch, and PYTHON=python3.12 the Python of a new .venv.
 BIN := .venv/bin
-NATIVE_FILES = $(shell find $(wildcard src include tests benchmarks examples) -type f \
+NATIVE_FILES = $(shell find $(wildcard src include integrations tests benchmarks examples) -type f \
                  -regex '.*\.\(h\|hpp\|c\|cpp\|cu\|cuh\)')
 # Suites that start no thread.
 THREADLESS := Algorithms*:Pipeline.*:Simulator.*:Verifier.*:Courier.*:Routing.*:ScheduleText.*
@@ -25,9 +25,11 @@ bench: setup-dev
 	$(BIN)/python benchmarks/context_overlap.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/collectives.py
+	$(BIN)/cmake --build .venv/build --target all_reduce_kernel && .venv/build/benchmarks/all_reduce_kernel
 	$(BIN)/python benchmarks/links.py
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/shares.py
+	$(BIN)/python benchmarks/serving.py
 
 test: setup-dev
 	bash scripts/shards.sh .venv/build/plait_tests --gtest_brief=1

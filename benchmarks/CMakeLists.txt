@@ -8,3 +8,6 @@ endif()
 
 add_executable(dispatch EXCLUDE_FROM_ALL dispatch.cpp) # dispatch.py builds it.
 target_link_libraries(dispatch PRIVATE plait_train)
+
+add_executable(all_reduce_kernel EXCLUDE_FROM_ALL all_reduce_kernel.cpp)
+target_link_libraries(all_reduce_kernel PRIVATE plait_comm)

@@ -4,15 +4,19 @@
 //
 // A row is all_reduce (the default), reduce_scatter, all_gather, all_to_all, or shared: all_reduce
 // with Plait's buffers from plait_mem_alloc. A size is that of the larger buffer, in float32.
+// The row put sets rank 0's put with a signal and a flush beside MPI's put and flush.
 
 #include <mpi.h>
 #include <plait/comm.h>
+#include <plait/window.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdio>
+#include <cstring>
 #include <map>
+#include <numeric>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -61,9 +65,10 @@ Options parse_options(const std::vector<std::string>& words) {
         options.sizes.push_back(parse_number(size));
       }
     } else {
-      require(kRows.contains(words[i]), "collectives", "Cannot understand ", words[i],
+      require(kRows.contains(words[i]) || words[i] == "put", "collectives", "Cannot understand ",
+              words[i],
               ". Give --in-place, --rounds N, --sizes BYTES,BYTES, or the rows all_reduce, shared, "
-              "reduce_scatter, all_gather and all_to_all.");
+              "reduce_scatter, all_gather, all_to_all and put.");
       options.rows.push_back(words[i]);
     }
   }
@@ -171,8 +176,10 @@ class Comparison {
     for (const std::string& row : options_.rows) {
       const Buffers own = row == "shared" ? Buffers{share(most), share(most)} : ordinary;
       for (const size_t bytes : options_.sizes) {
-        compare(row, call_of_size(kRows.at(row), DataType::kFloat32, {}, bytes, ranks_), own,
-                ordinary);
+        row == "put"
+            ? compare_puts(bytes)
+            : compare(row, call_of_size(kRows.at(row), DataType::kFloat32, {}, bytes, ranks_), own,
+                      ordinary);
       }
     }
   }
@@ -210,12 +217,55 @@ class Comparison {
              " wrong on rank ", rank_, '.');
       }
     }
+    report(row, size_of(call, ranks_), contenders);
+  }
+
+  // Meanwhile rank 1 waits in each library: for the signals, and in a barrier.
+  void compare_puts(size_t bytes) const {
+    std::vector<char> input(bytes);
+    std::iota(input.begin(), input.end(), 1);
+    const auto count = static_cast<int>(bytes);
+    std::array<void*, 2> memory = {};
+    plait_window_t ours = 0;
+    MPI_Win theirs = MPI_WIN_NULL;
+    succeed(plait_window_alloc(comm_, bytes, memory.data(), &ours));
+    MPI_Win_allocate(count, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &memory[1], &theirs);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, theirs);
+    uint64_t signals = 0;
+    const Contender with_plait = [&](size_t calls) {
+      for (size_t call = 0; rank_ == 0 && call < calls; ++call) {
+        succeed(plait_put_signal(input.data(), bytes, ours, 1, 0, 0, nullptr));
+        succeed(plait_flush(ours, 1, nullptr));
+      }
+      succeed(rank_ == 1 ? plait_wait_signal(ours, 0, 0, signals += calls, nullptr) : 0);
+    };
+    const Contender with_mpi = [&](size_t calls) {
+      for (size_t call = 0; rank_ == 0 && call < calls; ++call) {
+        MPI_Put(input.data(), count, MPI_CHAR, 1, 0, count, MPI_CHAR, theirs);
+        MPI_Win_flush(1, theirs);
+      }
+      MPI_Barrier(MPI_COMM_WORLD);
+    };
+    report("put", bytes, {with_plait, with_mpi});
+    MPI_Win_sync(theirs);
+    for (const void* landed : memory) {
+      if (rank_ == 1 && std::memcmp(landed, input.data(), bytes) != 0) {
+        fail("collectives", landed == memory[0] ? "Plait" : "MPI", " put wrong bytes.");
+      }
+    }
+    MPI_Win_unlock_all(theirs);
+    MPI_Win_free(&theirs);
+    succeed(plait_window_free(ours));
+  }
+
+  void report(const std::string& row, size_t bytes,
+              const std::vector<Contender>& contenders) const {
     const std::vector<Laps> laps = race(contenders, slowest, {.rounds = options_.rounds});
     const double plait = median(laps.front());
     const double mpi = std::min(median(laps[1]), median(laps.back()));
     if (rank_ == 0) {
-      std::printf("%-16s%12zu%14.3f%14.3f%8.2f\n", row.c_str(), size_of(call, ranks_), plait * 1e6,
-                  mpi * 1e6, mpi / plait);
+      std::printf("%-16s%12zu%14.4f%14.4f%8.2f\n", row.c_str(), bytes, plait * 1e6, mpi * 1e6,
+                  mpi / plait);
       std::fflush(stdout);
     }
   }

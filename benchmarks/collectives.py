@@ -28,12 +28,15 @@ TITLES = {
     "all_gather": "All-gather",
     "all_to_all": "All-to-all",
     "tcp": "All-reduce over TCP",
+    "put": "Put with signal",
+    "put_tcp": "Put with signal over TCP",
     "gloo": "All-reduce through torch, against Gloo",
     "crowded": "All-reduce, 8 ranks on 2 cores",
     "tuned": "Tuned against untuned",
     "faults": "Time to report",
 }
 TWO_RANK_ROWS = list(TITLES)[:5]
+PUT_SIZES = [8, 1 << 20]
 MEAN, LOWEST = "geometric mean", "lowest"
 # The row, the statistic of its ratios, the size from which it is taken, and the target.
 SPEED_TARGETS = [
@@ -45,6 +48,8 @@ SPEED_TARGETS = [
     ("all_gather", MEAN, 0, 1.1),
     ("all_to_all", MEAN, 0, 1.1),
     ("tcp", MEAN, 0, 1),
+    ("put", LOWEST, 0, 1),
+    ("put_tcp", LOWEST, 0, 1),
     ("gloo", MEAN, 0, 6),
     ("crowded", MEAN, 0, 2),
 ]
@@ -58,7 +63,11 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"{', '.join(TITLES)}; all by default")
     add("--mpirun", default="mpirun", metavar="PATH", help="of the Open MPI to build against")
-    add("--sizes", metavar="8,4K,1M", help="by default the powers of two from 8 to 128M")
+    add(
+        "--sizes",
+        metavar="8,4K,1M",
+        help="by default the powers of two from 8 to 128M; for puts 8,1M",
+    )
     add("--settings", metavar="ob1,ucx-copy", help="MPI's; by default all that it has")
     add("--in-place", action="store_true", help="for the rows against MPI")
     add("--rounds", type=int, default=15, help="turns of each contender, and trials of each fault")
@@ -71,7 +80,8 @@ def parse_options() -> argparse.Namespace:
     options.rows = [row for row in TITLES if row in (options.rows or TITLES)]
     try:
         texts = options.sizes.split(",") if options.sizes else [str(2**k) for k in range(3, 28)]
-        options.sizes = sorted({parse_size(text, "--sizes") for text in texts})
+        sizes = sorted({parse_size(text, "--sizes") for text in texts})
+        options.put_sizes, options.sizes = sizes if options.sizes else PUT_SIZES, sizes
     except UsageError as error:
         parser.error(str(error))
     return options
@@ -82,6 +92,8 @@ def race_mpi(options: argparse.Namespace) -> dict[str, Timings]:
     pair = [row for row in options.rows if row in TWO_RANK_ROWS]
     jobs = [(pair, pair, 2, False)] if pair else []
     jobs += [(["tcp"], ["all_reduce"], 2, True)] if "tcp" in options.rows else []
+    puts = [row for row in ("put", "put_tcp") if row in options.rows]
+    jobs += [([row], ["put"], 2, row == "put_tcp") for row in puts]
     jobs += [(["crowded"], ["all_reduce"], 8, False)] if "crowded" in options.rows else []
     if not jobs:
         return {}
@@ -89,16 +101,17 @@ def race_mpi(options: argparse.Namespace) -> dict[str, Timings]:
         sys.exit(f"[bench] there is no {options.mpirun}. Run `make setup-dev`, or give --mpirun.")
     mpi = OpenMpi(mpirun)
     mpi.build()
-    arguments = ["--rounds", str(options.rounds), "--sizes", ",".join(map(str, options.sizes))]
-    arguments += ["--in-place"] if options.in_place else []
+    arguments = ["--rounds", str(options.rounds), *(["--in-place"] if options.in_place else [])]
     rows: dict[str, Timings] = {}
     for names, asked, ranks, over_tcp in jobs:
-        settings, runs = mpi.settings(over_tcp), []
+        is_put, runs = asked == ["put"], []
+        settings = mpi.one_sided_settings(over_tcp) if is_put else mpi.settings(over_tcp)
+        sizes = ",".join(map(str, options.put_sizes if is_put else options.sizes))
         for name, setting in settings.items():
             if options.settings and name not in options.settings.split(","):
                 continue
             print(f"# Open MPI {mpi.version}, {name}: {', '.join(names)}", flush=True)
-            command = mpi.command(setting, ranks, [*arguments, *asked])
+            command = mpi.command(setting, ranks, [*arguments, "--sizes", sizes, *asked])
             if options.commands:
                 print(shlex.join(command))
             else:

@@ -96,6 +96,16 @@ class OpenMpi:
                     settings[f"{name}-copy"] = settings[name] | staged
         return settings
 
+    def one_sided_settings(self, over_tcp: bool) -> dict[str, dict[str, str]]:
+        """One for each way in which it has windows."""
+        settings = self.settings(over_tcp)
+        kinds = [("ob1", "ob1", "pt2pt" if over_tcp else "sm"), ("rdma", "ob1", "rdma")]
+        return {
+            name: settings[base] | {"OMPI_MCA_osc": kind}
+            for name, base, kind in [*kinds, ("ucx", "ucx", "ucx")]
+            if f"osc:{kind}" in self.components and base in settings
+        }
+
     def command(self, setting: dict[str, str], ranks: int, arguments: list[str]) -> list[str]:
         """Two ranks get a core each. More share two cores, and yield them while they wait."""
         variables = EVERY_RUN | setting | {"OMPI_MCA_mpi_yield_when_idle": str(int(ranks > 2))}

@@ -3,7 +3,7 @@
 #
 #   build   Builds into build/gpu against the installed torch, with no network and without
 #           changing that environment.
-#   test    Runs every accelerator test.
+#   test    Runs every accelerator test. Those of kernels that communicate need nvcc or hipcc.
 #   bench   Times a step beside FSDP2 and, given two GPUs, beside PyTorch's tensor parallelism.
 #   bundle  On a connected machine, gathers into build/bundle what the offline one may lack.
 #

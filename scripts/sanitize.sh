@@ -41,6 +41,7 @@ quietly cmake --install "$home" --prefix "$home/prefix"
 build_example examples/comm
 run "$home/examples/comm/basics"
 run "$home/examples/comm/overlap"
+run "$home/examples/comm/ring"
 if [[ $sanitizers != thread ]]; then # Once is enough: plait_adaptor_tests is what loads them.
   shopt -s nullglob
   for plugin in examples/plugins/*/; do build_example "$plugin"; done

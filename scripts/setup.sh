@@ -10,6 +10,11 @@ cd "$(dirname "$0")/.."
 
 readonly default_torch=torch==2.13.0
 readonly build_tools=('scikit-build-core>=1.1' 'pybind11>=3.0' 'cmake>=3.24' ninja)
+readonly paddle=paddlepaddle==3.3.1
+nvidia_wheels=(nvidia-nccl-cu13==2.32.7 nvidia-cuda-{runtime==13.0.96,cccl==13.0.85,{crt,nvrtc}==13.0.88})
+[[ $(PATH=$PATH:/usr/local/cuda/bin nvcc --version 2>&1) == *'release 13'* ]] ||
+  nvidia_wheels+=(nvidia-{cuda-nvcc,nvvm}==13.0.88)
+readonly model=HuggingFaceTB/SmolLM2-135M-Instruct
 readonly stamps=.venv/stamps
 readonly log=build/setup.log
 readonly compiler=${CXX:-c++}
@@ -32,7 +37,7 @@ declare -A packages=(
   [nft]='nftables nftables nftables'
   [mpi]='libopenmpi-dev,openmpi-bin openmpi-devel openmpi'
   [opencl]='ocl-icd-opencl-dev,pocl-opencl-icd ocl-icd-devel,pocl opencl-headers,ocl-icd,pocl'
-  [hip]='libamdhip64-dev - -'
+  [hip]='libamdhip64-dev,hipcc - -'
   [gloo]='libgloo-dev - -'
   [ucx]='libucx-dev ucx-devel openucx'
   [verbs]='libibverbs-dev rdma-core-devel rdma-core'
@@ -115,7 +120,7 @@ check_system() {
     has_header infiniband/verbs.h || missing+=(verbs)
     has_header hwloc.h || missing+=(hwloc)
     if has apt-get; then # The others have no such packages.
-      has_header hip/hip_runtime_api.h || missing+=(hip)
+      { has_header hip/hip_runtime_api.h && has hipcc; } || missing+=(hip)
       has_header gloo/allreduce.h || missing+=(gloo)
     fi
   fi
@@ -157,6 +162,42 @@ install_dependencies() {
 
 summarise_pip() { sed -nuE '/^ *Downloading .* [MG]B\)/p; s/^(Installing collected packages).*/  \1/p'; }
 
+header_inputs() { echo "${nvidia_wheels[*]}" .venv/nvidia/*; }
+
+# For tests, into .venv/nvidia. They are not installed, since torch would then load their libraries.
+fetch_headers() {
+  say "Fetching NVIDIA's headers and compilers"
+  rm -rf .venv/nvidia build/wheels
+  .venv/bin/python -m pip download --disable-pip-version-check --no-deps --no-cache-dir \
+    --dest build/wheels "${nvidia_wheels[@]}" | summarise_pip
+  .venv/bin/python -c 'import re, sys, zipfile
+wanted = re.compile(r"/(include|bin|libdevice)/|/libnvrtc(-builtins)?\.so").search
+for wheel in map(zipfile.ZipFile, sys.argv[1:]):
+    wheel.extractall(".venv", filter(wanted, wheel.namelist()))' build/wheels/*
+  find .venv/nvidia -path '*/bin/*' -type f -exec chmod +x {} +
+  rm -r build/wheels
+}
+
+paddle_inputs() { echo "$paddle" .venv/paddle/lib/*/site-packages/paddlepaddle-*; }
+
+# For tests, in an environment without torch. The import compiles the few modules that are used.
+install_paddle() {
+  .venv/bin/python -m venv --clear --without-pip .venv/paddle
+  .venv/bin/python -m pip --python .venv/paddle/bin/python install --disable-pip-version-check \
+    --quiet --no-compile "$paddle" setuptools
+  PYTHONDONTWRITEBYTECODE='' .venv/paddle/bin/python -W ignore -c 'import paddle'
+}
+
+model_inputs() { echo "${HF_HUB_CACHE:-${HF_HOME:-$HOME/.cache/huggingface}/hub}/models--${model/\//--}"/snapshots/*/*; }
+
+# The tests themselves stay offline.
+fetch_model() {
+  say "Fetching $model"
+  timeout 600 .venv/bin/python -c 'import sys, huggingface_hub as hub
+hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "model.safetensors"])' "$model" &>/dev/null ||
+    say "Could not fetch $model, so the test that needs it will skip."
+}
+
 # --- Plait itself ---
 
 # Python files are used where they lie, so only their names matter.
@@ -176,6 +217,7 @@ build_inputs() {
     ! has_header $header || echo $header # Each adds a plugin.
   done
   ! has_library OpenCL || echo OpenCL
+  header_inputs
   installed \( -name 'torch-*' -o -name 'plait-*' -o -name 'pybind11-*' \) -printf '%p %T@\n'
   ls .venv/build/build.ninja 2>&1 || true
 }
@@ -225,6 +267,14 @@ if [[ ${1:-} == --tools ]]; then
   exit
 fi
 when_changed dependency_inputs install_dependencies
+[[ $dev == OFF ]] || when_changed header_inputs fetch_headers
+[[ $dev == OFF ]] || when_changed model_inputs fetch_model
+[[ $dev == OFF ]] || when_changed paddle_inputs install_paddle & # Only tests and linters need it.
+paddle_job=$!
 mpi=$(find_mpi) || true
 sources=$(source_inputs) # Read before the build, so that an edit made during it is not missed.
 when_changed build_inputs build
+if ! wait "$paddle_job"; then
+  [[ $(uname -m) != x86_64 || $release != 3.1[123] ]] || die "Could not install $paddle; see above."
+  say "Could not install $paddle on this platform, so its tests and its plugin's lint will skip."
+fi

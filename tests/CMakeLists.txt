@@ -15,8 +15,8 @@ target_precompile_headers(plait_tests PRIVATE <gtest/gtest.h> <chrono> <random> 
 # Optimising the tests themselves takes longer than it saves, above all under a sanitizer.
 if(PLAIT_SANITIZE)
   target_compile_options(plait_tests PRIVATE -O0)
-  # Except those that check millions of elements.
-  set_source_files_properties(comm/collectives_test.cpp comm/net/two_hosts_test.cpp
+  # Except one whose own loops check millions of elements.
+  set_source_files_properties(comm/net/two_hosts_test.cpp
                               PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 else()
   target_compile_options(plait_tests PRIVATE -O1)
@@ -38,6 +38,9 @@ endif()
 
 if(PLAIT_ADAPTORS)
   add_subdirectory(adaptors)
+  if(TARGET plait_nccl)
+    add_subdirectory(integrations/nccl)
+  endif()
 endif()
 
 add_library(plait_toy_library MODULE comm/vendor/toy_library.cpp)

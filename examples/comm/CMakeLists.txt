@@ -13,3 +13,7 @@ set_target_properties(basics PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_executable(overlap overlap.cpp)
 target_link_libraries(overlap PRIVATE plait::comm)
 set_target_properties(overlap PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
+
+add_executable(ring ring.cpp)
+target_link_libraries(ring PRIVATE plait::comm)
+set_target_properties(ring PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)

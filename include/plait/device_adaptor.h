@@ -111,6 +111,23 @@ typedef struct plait_device_adaptor {
 
   /// For a runtime whose kernels take no addresses: the object, such as a cl_mem, that holds this.
   plait_failure_t (*find_buffer)(void* device, const void* memory, void** buffer, size_t* offset);
+
+  /// Pins whole pages of the host's, private or shared, which kernels then find at `address`. While
+  /// one runs, it and the host can see each other's stores. No page is mapped twice at a time.
+  /// `unmap_host` may wait for every stream, and never comes while Plait holds one.
+  plait_failure_t (*map_host)(void* device, void* memory, size_t bytes, void** address);
+  void (*unmap_host)(void* device, void* memory);
+
+  /// For a device that compiles CUDA's or HIP's C++17, without fusing products with sums. `source`
+  /// includes no file, and `name` is that of an extern "C" kernel in it, which lasts until `close`.
+  /// Loading may wait for every stream. `launch` only queues it, and `arguments` point to its own.
+  plait_failure_t (*load_kernel)(void* device, const char* source, const char* name, void** kernel);
+  plait_failure_t (*launch)(void* device, void* stream, void* kernel, int blocks, int threads,
+                            void** arguments);
+
+  /// As `allocate`, where that gives memory in which a running kernel may miss the writes of other
+  /// devices and of copies. Windows use it. `free` and the exports take it too.
+  plait_failure_t (*allocate_coherent)(void* device, size_t bytes, void** memory);
 } plait_device_adaptor_t;
 
 #ifdef __cplusplus

@@ -48,6 +48,15 @@ typedef struct plait_library_call {
   int peer;       ///< Or the root. No rank sends to itself.
 } plait_library_call_t;
 
+/// What a library made of a window's memory. It starts as zeros, but for `peers`.
+typedef struct plait_library_window {
+  /// For each rank, where this one's device can load and store its buffer, or null. Ranks that
+  /// reach each other reach the same others.
+  void** peers;
+  void* communicator;  ///< The library's own, such as an ncclComm_t.
+  void* handle;        ///< Likewise, such as an ncclWindow_t. Null if it declined.
+} plait_library_window_t;
+
 typedef struct plait_library_adaptor {
   plait_adaptor_t head;
   /// The name of the device adaptor whose memory the calls take. Null for host memory.
@@ -80,6 +89,18 @@ typedef struct plait_library_adaptor {
   /// Optional: the settings among which the tuner searches, such as "ALGO=Ring PROTO=LL". Null
   /// beyond the last.
   const char* (*variant)(const plait_adaptor_t* self, int index);
+
+  /// Optional, as a group, for a library of device memory that has windows. In a collective, all
+  /// ranks give the same place in a window, or none does.
+  ///
+  /// `memory` is null if this release has none. It may outlive `library`, so any thread frees it.
+  plait_failure_t (*allocate_window)(void* library, size_t bytes, void** memory);
+  void (*free_window)(const plait_adaptor_t* self, void* memory);
+  /// A collective, with one size on all ranks. As with `start`, `test` says when it is done.
+  plait_failure_t (*start_window)(void* library, void* memory, size_t bytes);
+  plait_failure_t (*find_window)(void* library, const void* memory, plait_library_window_t* window);
+  /// Waits for no other rank, but all close the same windows in one order. `close` ends the rest.
+  plait_failure_t (*close_window)(void* library, const void* memory);
 } plait_library_adaptor_t;
 
 #ifdef __cplusplus

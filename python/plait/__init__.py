@@ -31,8 +31,9 @@ if TYPE_CHECKING:
         parallelize_module,
     )
     from plait.placements import Partial, Placement, Replicate, Shard
+    from plait.window import Window
 
-if sys.argv[1:] != ["doctor"]:  # `plait doctor` is there to report it.
+if sys.argv[1:] != ["doctor"] and sys.argv[1:2] != ["nccl"]:  # One reports it, one needs no torch.
     _check_torch()
 
 __version__ = version("plait")
@@ -69,6 +70,7 @@ __all__ = [
     "Timetable",
     "TokenChoiceTopKRouter",
     "UsageError",
+    "Window",
     "checkpoint_wrapper",
     "distribute_tensor",
     "fully_shard",
@@ -94,12 +96,13 @@ _HOMES = (
     "memory",
     "optim.optimizers",
     "optim.chained",
+    "window",
 )
 
 
 def __getattr__(name: str) -> Any:
     """These need torch, which takes seconds to import, so they are imported on first use."""
-    if name in ("checkpoint", "schedules"):
+    if name in ("checkpoint", "schedules", "serving", "transfer"):
         return import_module(f"plait.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'plait' has no attribute {name!r}")

@@ -18,6 +18,8 @@ from plait.conformance import run_conformance
 from plait.doctor import examine
 from plait.errors import PlaitError, UsageError
 from plait.launch import launch
+from plait.local_ranks import become
+from plait.nccl import environment
 from plait.recipe import load_recipe, reference
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -269,6 +271,33 @@ def conform(
 ) -> None:
     """Check adaptors and plugins. Under torchrun, srun or mpirun, join that job."""
     raise typer.Exit(run_conformance(device, library, net, nproc))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def paddle(
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="-- ARGUMENTS", help="Python's, such as train.py.")
+    ],
+    python: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The interpreter that has Paddle; by default Plait's."),
+    ] = None,
+    nproc: Ranks = None,
+) -> None:
+    """Run a PaddlePaddle program with its collectives on Plait."""
+    from plait.paddle.command import run_paddle
+
+    with _one_message():
+        run_paddle(python or sys.executable, arguments, nproc)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def nccl(
+    command: Annotated[list[str], typer.Argument(metavar="PROGRAM", help="With its arguments.")],
+) -> None:
+    """Run a program that uses NCCL, with Plait in NCCL's place."""
+    with _one_message():
+        become("nccl", command, environment())
 
 
 @app.command()

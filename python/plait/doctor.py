@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from plait.console import PlainConsole
 from plait.errors import PlaitError, UsageError
 from plait.launch import Program, fork_ranks, prepare_to_fork, usable_cores
 from plait.local_ranks import Limits
+from plait.nccl import drop_in
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -55,10 +57,12 @@ def examine() -> int:
         "Transports": native(_transports, _interfaces),
         "Topology": native(_topology),
         "Adaptors": native(_adaptors, _optional_parts),
+        "Integrations": [_nccl],
         "Tuning": native(_tuning),
         "Settings": [_settings, *native(_try_settings)],
         "Devices": [_devices],
         "torch.distributed": [_backends],
+        "PaddlePaddle": [_paddle],
     }
     console, problems = PlainConsole(), 0
     for title, checks in sections.items():
@@ -160,6 +164,17 @@ def _backends() -> Findings:
         yield Finding(name, "registered" if there else f"not registered. {remedy}")
 
 
+def _paddle() -> Findings:
+    from plait.paddle.plugin import find_compiler, find_paddle
+
+    try:
+        paddle = find_paddle(sys.executable)
+        text = f"`plait paddle` builds it for Paddle {paddle.version} with {find_compiler()[0]}"
+    except UsageError as error:
+        text = str(error).removeprefix("[paddle] ")
+    yield Finding("plugin", text)
+
+
 def _exchange(core: Any, net: str, shared: bool, store: "Store", rank: int, ranks: int) -> None:
     for name in [name for name in os.environ if name.startswith("PLAIT_")]:
         del os.environ[name]
@@ -208,6 +223,10 @@ def _topology(core: Any) -> Findings:
 
 def _adaptors(core: Any) -> Findings:
     return _translated(core.examine_adaptors(_PATIENCE))
+
+
+def _nccl() -> Findings:
+    yield Finding("drop-in NCCL", f"{drop_in()}, for `plait nccl PROGRAM`")
 
 
 def _tuning(core: Any) -> Findings:

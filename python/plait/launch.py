@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 # Where each launcher puts the rank, the number of ranks and the rank within the host.
-_LAUNCHERS = [
+LAUNCHERS = [
     ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
@@ -72,7 +72,7 @@ def run_job(prepare: Callable[[int], Program], nproc: int | None, default_nproc:
     """
     rank, ranks, speaks = 0, 1, True
     try:
-        for names in _LAUNCHERS if nproc else [*_LAUNCHERS, _SLURM_JOB]:
+        for names in LAUNCHERS if nproc else [*LAUNCHERS, _SLURM_JOB]:
             if names[0] in os.environ and number_in(names[1], 1) > 1:
                 rank, ranks = number_in(names[0], 0), number_in(names[1], 1)
                 speaks = number_in(names[2], rank) == 0  # Each host may see other files.

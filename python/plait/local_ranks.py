@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import NoReturn
 
 from plait import failure, preemption
 from plait.errors import PeerLost, PlaitError, UsageError
@@ -27,6 +28,20 @@ class Limits:
     timeout: float
     timeout_name: str = ""
     memory_options: str = ""
+
+
+def become(operation: str, command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Replaces this process, so the program gets its signals and gives its exit status."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "it has no name")
+        raise UsageError(
+            f"[{operation}] Cannot run {command[0]!r}: {reason}. "
+            "Name a program on the PATH, or its file."
+        ) from None
 
 
 def exit_on_signals() -> None:

@@ -128,11 +128,15 @@ comm::Equipment equipment_of_setting() {
   }
 }
 
+std::shared_ptr<comm::Device> device_of(c10::Device device) {
+  return comm::Device::open(adaptor_for(device.type()), device.index());
+}
+
 void serve(comm::Communicator& communicator, c10::Device device) {
   if (const auto own = communicator.device(); own && own->index() == device.index()) {
     return;
   }
-  communicator.adopt(comm::Device::open(adaptor_for(device.type()), device.index()));
+  communicator.adopt(device_of(device));
   static std::once_flag told;
   std::call_once(told, [&] {
     notify("device", concat("The plait backend stages the tensors of ", device,

@@ -16,6 +16,9 @@ namespace plait::backend {
 /// memory.
 comm::Equipment equipment_of_setting();
 
+/// Opens an accelerator of torch's, with the adaptor that PLAIT_DEVICE names or its type implies.
+std::shared_ptr<comm::Device> device_of(c10::Device device);
+
 /// Makes `device` the communicator's if that has none. Throws a UsageError if it has another.
 void serve(comm::Communicator& communicator, c10::Device device);
 

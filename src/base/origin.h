@@ -12,11 +12,14 @@ class Origin {
   /// `owner` is a literal, for errors to tell.
   explicit Origin(std::string_view owner);
 
-  bool is_here() const;
+  bool is_here() const { return forks_ == forks_so_far_; }
   /// Throws a UsageError in a forked child.
   void require_here(std::string_view operation) const;
 
  private:
+  // Spares every call a getpid. It changes only in a new child, which has one thread.
+  static uint64_t forks_so_far_;
+
   std::string_view owner_;
   uint64_t forks_;
 };

@@ -27,7 +27,7 @@ void bind_calls(py::module_& m) {
       .def("size", py::overload_cast<const Call&, int>(&comm::size_of), "ranks"_a);
   py::class_<comm::Method>(m, "Method")
       .def_property_readonly("algorithm",
-                             [](const comm::Method& method) { return name_of(method.algorithm); })
+                             [](const comm::Method& method) { return name_of(method); })
       .def_readonly("burst", &comm::Method::burst)
       .def_readonly("variant", &comm::Method::variant);
 

@@ -32,6 +32,7 @@ PYBIND11_MODULE(_C, m) {
   bind_schedules(m);
   bind_topology(m);
   bind_backend(m);
+  bind_window(m);
   bind_data(m);
   bind_dtensor(m);
   bind_kernels(m);
@@ -44,6 +45,7 @@ PYBIND11_MODULE(_C, m) {
   bind_pipeline(m);
   bind_optim(m);
   bind_checkpoint(m);
+  bind_transfer(m);
 }
 
 }  // namespace plait::bindings

@@ -12,3 +12,19 @@ if(NOT PLAIT_SANITIZE)
     reduce.cpp TARGET_DIRECTORY plait_comm
     PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 endif()
+
+# A device compiles the all-reduce kernel for itself, so the library holds it as one text.
+set(text "#include \"comm/shots/prelude.h\"\n#include \"comm/shots/gpu.h\"\n")
+while(text MATCHES "#include \"([^\"]+)\"")
+  set(line "${CMAKE_MATCH_0}")
+  file(GLOB part ${PROJECT_SOURCE_DIR}/include/${CMAKE_MATCH_1} ${PROJECT_SOURCE_DIR}/src/${CMAKE_MATCH_1})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${part})
+  file(READ ${part} contents)
+  string(REPLACE "${line}" "${contents}" text "${text}")
+endwhile()
+# Neither the system's headers nor the host's functions are of use there.
+string(REGEX REPLACE "\n *(//|#include|#pragma GCC)[^\n]*" "" text "${text}")
+string(REGEX REPLACE "\n(const )?[a-z0-9_]+\\*? plait_[a-z_]+\\([^;{]*;" "" text "${text}")
+file(CONFIGURE OUTPUT shots_text.h @ONLY
+     CONTENT "#pragma once\n\ninline constexpr char kShotsText[] = R\"text(@text@)text\";\n")
+target_include_directories(plait_comm PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

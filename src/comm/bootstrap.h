@@ -1,6 +1,7 @@
 // How ranks find each other before they have a transport.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <optional>
@@ -11,6 +12,23 @@ namespace plait::comm {
 
 using Clock = std::chrono::steady_clock;
 using Duration = std::chrono::milliseconds;
+
+inline constexpr auto kNever = Clock::time_point::max();
+
+/// Without a limit, never.
+inline Clock::time_point deadline_in(std::optional<Duration> limit) {
+  constexpr Duration kLongest = std::chrono::years(1);  // Keeps the sum from overflowing.
+  return limit ? Clock::now() + std::min(*limit, kLongest) : kNever;
+}
+
+/// Between two looks of a spinning thread.
+inline void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 /// Text that every rank of one group can read and write. It starts empty.
 class KeyValueStore {

@@ -25,10 +25,9 @@ constexpr std::array<std::string_view, kMovedTypes> kTypeNames = {"int8",
                                                                   "opaque bytes"};
 constexpr std::array<std::string_view, kReductions> kReductionNames = {
     "sum", "product", "max", "min", "average", "scaled_sum", "and", "or", "xor"};
-constexpr std::array<std::string_view, kCalls> kCollectiveNames = {
-    "barrier", "broadcast", "all_gather", "all_reduce", "reduce_scatter",
-    "reduce",  "gather",    "scatter",    "all_to_all", "all_to_allv",
-    "send",    "receive",   "put",        "take_signal"};
+constexpr std::array<std::string_view, kCollectives> kCollectiveNames = {
+    "barrier", "broadcast", "all_gather", "all_reduce",  "reduce_scatter", "reduce",
+    "gather",  "scatter",   "all_to_all", "all_to_allv", "send",           "receive"};
 
 }  // namespace
 
@@ -46,8 +45,6 @@ std::ostream& operator<<(std::ostream& out, const Call& call) {
   out << name_of(call.collective) << '(';
   if (call.collective == Collective::kAllToAllV) {
     out << name_of(call.type);
-  } else if (call.collective == Collective::kTakeSignal) {
-    out << "number " << call.count;
   } else if (call.collective != Collective::kBarrier) {
     out << call.count << " x " << name_of(call.type);
   }

@@ -59,17 +59,13 @@ enum class Collective : uint8_t {
   kAllToAllV,
   kSend,
   kReceive,
-  kPut,
-  kTakeSignal,
 };
 
 /// Those with arithmetic, and all.
 inline constexpr int kDataTypes = static_cast<int>(DataType::kBool) + 1;
 inline constexpr int kMovedTypes = static_cast<int>(DataType::kOpaque) + 1;
 inline constexpr int kReductions = static_cast<int>(Reduction::kXor) + 1;
-/// Those in which both sides take part, and all.
 inline constexpr int kCollectives = static_cast<int>(Collective::kReceive) + 1;
-inline constexpr int kCalls = static_cast<int>(Collective::kTakeSignal) + 1;
 
 /// As the peer of a receive: whichever rank sends first.
 inline constexpr int kAnyRank = -1;
@@ -91,10 +87,7 @@ constexpr bool has_root(Collective collective) {
          (collective >= Collective::kReduce && collective <= Collective::kScatter);
 }
 
-constexpr bool is_outgoing(Collective collective) {
-  return collective == Collective::kSend || collective == Collective::kPut;
-}
-
+constexpr bool is_outgoing(Collective collective) { return collective == Collective::kSend; }
 constexpr bool is_point_to_point(Collective collective) { return collective >= Collective::kSend; }
 
 std::string_view name_of(DataType type);
@@ -112,7 +105,7 @@ struct Call {
   bool operator==(const Call&) const = default;
   /// Whether the three enumerations are in range, which a call from the wire need not be.
   bool is_valid() const {
-    return static_cast<int>(collective) < kCalls && static_cast<int>(type) < kMovedTypes &&
+    return static_cast<int>(collective) < kCollectives && static_cast<int>(type) < kMovedTypes &&
            static_cast<int>(reduction) < kReductions;
   }
 };

@@ -16,13 +16,13 @@ namespace {
 // The forced algorithm, then each choice.
 std::string describe_preferences(const std::string& signature) {
   std::vector<std::string> names = {"auto"};
-  for (int algorithm = 0; algorithm < kAlgorithms; ++algorithm) {
-    names.emplace_back(name_of(static_cast<Algorithm>(algorithm)));
+  for (const Method& method : named_methods()) {
+    names.emplace_back(name_of(method));
   }
   std::string text = choice_setting("PLAIT_ALGORITHM", names).value_or("auto");
   for (const auto& [collective, size_class, method] : load_choices(signature)) {
-    text += concat(' ', static_cast<int>(collective), ' ', size_class, ' ',
-                   name_of(method.algorithm), ' ', method.burst, ' ', method.variant);
+    text += concat(' ', static_cast<int>(collective), ' ', size_class, ' ', name_of(method), ' ',
+                   method.burst, ' ', method.variant);
   }
   return text;
 }
@@ -64,31 +64,51 @@ Catalogue::Catalogue(const Fabric& fabric, Rendezvous& rendezvous) : fabric_(fab
                                            ". Give every rank the same file."));
     }
   }
-  forced_ = find_algorithm(name);
-  for (int index = 0; index < kCollectives; ++index) {
-    const auto collective = static_cast<Collective>(index);
-    is_custom_[index] = custom_.has(collective) && !(forced_ && offers(collective, *forced_));
-  }
+  forced_ = find_method(name);
+  find_custom();
   int collective = 0;
-  for (Choice choice; fields >> collective >> choice.size_class >> name >> choice.method.burst >>
-                      choice.method.variant;) {
-    choice.collective = static_cast<Collective>(collective);
-    choice.method.algorithm = find_algorithm(name).value_or(Algorithm::kDirect);
-    choice.method.variant = delegates() ? choice.method.variant : kNoVariant;
-    choices_.push_back(choice);
+  int size_class = 0;
+  while (fields >> collective >> size_class >> name) {
+    Method method = find_method(name).value_or(Method{});
+    fields >> method.burst >> method.variant;
+    method.variant = delegates() ? method.variant : kNoVariant;
+    choices_.push_back({static_cast<Collective>(collective), size_class, method});
   }
 }
 
-bool Catalogue::offers(Collective collective, Algorithm algorithm) const {
-  if (algorithm == Algorithm::kCustom) {
+void Catalogue::find_custom() {
+  for (int index = 0; index < kCollectives; ++index) {
+    const auto collective = static_cast<Collective>(index);
+    is_custom_[index] = custom_.has(collective) && !is_forced(collective);
+  }
+}
+
+bool Catalogue::offers(Collective collective, const Method& method) const {
+  if (method.kernel) {
+    return kernel_ && collective == Collective::kAllReduce && kernel_has(method.algorithm);
+  }
+  if (method.algorithm == Algorithm::kCustom) {
     return custom_.has(collective);
   }
-  return std::ranges::count(offered_.at(static_cast<size_t>(collective)), algorithm) > 0;
+  return std::ranges::count(offered_.at(static_cast<size_t>(collective)), method.algorithm) > 0;
+}
+
+bool Catalogue::wants_kernel() const {
+  const std::scoped_lock lock(mutex_);
+  return (forced_ && forced_->kernel) ||
+         std::ranges::any_of(choices_, &Method::kernel, &Choice::method);
+}
+
+void Catalogue::offer_kernel(std::unique_ptr<KernelLeaf> kernel) {
+  const std::scoped_lock lock(mutex_);
+  kernel_ = std::move(kernel);
+  find_custom();
+  methods_ = {};
 }
 
 void Catalogue::check(const Call& call, const Method& method) const {
-  require(offers(call.collective, method.algorithm), name_of(call.collective), "There is no ",
-          name_of(method.algorithm), " schedule of it for these ranks. Use another algorithm.");
+  require(offers(call.collective, method), name_of(call.collective), "There is no ",
+          name_of(method), " schedule of it for these ranks. Use another algorithm.");
   require(method.variant == kNoVariant || delegates(), name_of(call.collective),
           "No library joins all of these ranks, so none can take a whole call.");
 }
@@ -101,15 +121,17 @@ void Catalogue::set_choices(const Choices& choices) {
 
 Method Catalogue::method_for(const Call& call) const {
   const std::scoped_lock lock(mutex_);
-  if (forced_ && offers(call.collective, *forced_)) {
-    return cheapest(call, {*forced_});
+  if (is_forced(call.collective)) {
+    Method method = cheapest(call, {forced_->algorithm});
+    method.kernel = forced_->kernel;
+    return method;
   }
   if (is_custom(call.collective)) {
     return cheapest(call, {Algorithm::kCustom});
   }
   for (const auto& [collective, size_class, method] : choices_) {
     if (collective == call.collective && size_class == size_class_of(call) &&
-        offers(collective, method.algorithm)) {
+        offers(collective, method)) {
       return method;
     }
   }

@@ -11,6 +11,7 @@
 #include "comm/method.h"
 #include "comm/plan.h"
 #include "comm/schedule/simulator.h"
+#include "comm/shots/leaf.h"
 
 namespace plait::comm {
 
@@ -31,6 +32,12 @@ class Catalogue {
   Schedule schedule(Collective collective, Algorithm algorithm, int root) const;
   /// Those of the cluster's library that calls may use.
   std::set<int> variants() const;
+  /// Whether the setting or the table names the all-reduce kernel.
+  bool wants_kernel() const;
+  /// While this is null, methods that name it are passed over.
+  KernelLeaf* kernel() const { return kernel_.get(); }
+  /// No work may be under way.
+  void offer_kernel(std::unique_ptr<KernelLeaf> kernel);
 
   /// These four are for any thread. The last throws a UsageError unless `method` can play `call`.
   Method method_for(const Call& call) const;
@@ -63,13 +70,16 @@ class Catalogue {
   }
 
   bool delegates() const { return fabric_.has_libraries() && fabric_.clusters().is_one_host(); }
-  bool offers(Collective collective, Algorithm algorithm) const;
+  bool offers(Collective collective, const Method& method) const;
+  bool is_forced(Collective collective) const { return forced_ && offers(collective, *forced_); }
+  void find_custom();
   Method untuned(const Call& call) const;
   Method cheapest(const Call& call, const std::vector<Algorithm>& algorithms) const;
 
   const Fabric& fabric_;
   Costs costs_;
-  std::optional<Algorithm> forced_;
+  std::optional<Method> forced_;
+  std::unique_ptr<KernelLeaf> kernel_;
   ByCollective<std::vector<Algorithm>> offered_;
   CustomSchedules custom_;
   ByCollective<bool> is_custom_ = {};

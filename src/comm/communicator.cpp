@@ -8,6 +8,7 @@
 
 #include "comm/regroup.h"
 #include "comm/unique_id.h"
+#include "comm/window/opening.h"
 
 namespace plait::comm {
 namespace {
@@ -45,7 +46,11 @@ struct Communicator::Parts {
       : fabric(rendezvous, std::move(equipment)),
         catalogue(fabric, rendezvous),
         libraries(fabric),
-        engine(fabric, catalogue, regions, libraries, rendezvous.timeout()) {}
+        engine(fabric, catalogue, regions, libraries, rendezvous.timeout()),
+        porter(std::make_shared<Porter>(fabric, engine)) {}
+  ~Parts() { porter->close(); }
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
 
   void check_task(const Task& task) const {
     check(task, fabric.group().rank, fabric.group().ranks);
@@ -74,6 +79,7 @@ struct Communicator::Parts {
   Regions regions;
   Libraries libraries;
   Engine engine;
+  const std::shared_ptr<Porter> porter;
 };
 
 Communicator::Communicator(KeyValueStore& store, const Group& group, Duration timeout,
@@ -89,6 +95,22 @@ Communicator::Communicator(KeyValueStore& store, const Group& group, Duration ti
   for (const int variant : parts_->catalogue.variants()) {
     join_library(variant);
   }
+  if (parts_->catalogue.wants_kernel()) {
+    open_all_reduce_kernel();
+  }
+}
+
+bool Communicator::open_all_reduce_kernel() {
+  Catalogue& catalogue = parts_->catalogue;
+  if (catalogue.kernel() == nullptr) {
+    catalogue.offer_kernel(KernelLeaf::open(
+        parts_->fabric,
+        [&](const auto& action) {
+          return gather_answers(parts_->engine, group(), "connect", action);
+        },
+        [&](size_t bytes, bool on_device) { return open({bytes, on_device}, false); }));
+  }
+  return catalogue.kernel() != nullptr;
 }
 
 void Communicator::join_library(int variant) {
@@ -175,12 +197,14 @@ std::shared_ptr<Request> Communicator::start(std::vector<Task> tasks, RequestOpt
 bool Communicator::wait(const Request& request, std::optional<Duration> limit) {
   require(request.is_done() || !parts_->is_inherited(), "wait",
           "A forked child cannot wait for its parent's work. Wait before forking.");
-  return parts_->engine.wait(request, limit);
+  return request.is_one_sided() ? parts_->porter->wait(request, limit)
+                                : parts_->engine.wait(request, limit);
 }
 
 void Communicator::drain() {
   if (!parts_->is_inherited()) {
     parts_->engine.drain();
+    parts_->porter->drain();
   }
 }
 
@@ -196,29 +220,41 @@ std::shared_ptr<void> Communicator::register_memory(void* memory, size_t bytes) 
   return expose("register", {region, memory}, bytes, on_device);
 }
 
-Window Communicator::open_window(size_t bytes) {
-  require(bytes > 0 && bytes >> Window::kOffsetBits == 0, "open_window", "A window of ", bytes,
-          " bytes is not from 1 byte to 1 TiB.");
-  Window window = parts_->engine.windows().add(allocate(bytes), bytes);
-  run(Task::barrier());
-  return window;
+std::shared_ptr<Window> Communicator::open_window(size_t bytes, bool on_device) {
+  return open({bytes, on_device});
 }
 
-Task Communicator::put(const void* input, size_t bytes, int peer, const Window& window,
-                       size_t offset, int signal) {
-  Task task{.call = {Collective::kPut, DataType::kUInt8, {}, peer, bytes},
-            .input = input,
-            .tag = signal,
-            .place = window.place_of(offset)};
-  parts_->check_task(task);
-  require(offset <= window.bytes && bytes <= window.bytes - offset, "put", bytes, " bytes at ",
-          offset, " do not fit a window of ", window.bytes, '.');
-  const auto [region, location] = parts_->regions.find(window.data() + offset, bytes);
-  if (std::byte* const target = region ? parts_->regions.resolve(peer, location, bytes) : nullptr) {
-    std::copy_n(static_cast<const std::byte*>(input), bytes, target);
-    task.call.count = 0;
+std::shared_ptr<Window> Communicator::register_window(void* memory, size_t bytes, bool on_device) {
+  return open({bytes, on_device, memory});
+}
+
+std::shared_ptr<Window> Communicator::open(const WindowWish& wish, bool is_for_user) {
+  const auto link = [&] {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a negative colour has no meeting.
+    const Meeting meeting = *agree_on_split(parts_->engine, parts_->fabric, 0, rank());
+    const auto store = open_store(meeting.id, meeting.group, timeout());
+    Rendezvous rendezvous(*store, meeting.group, timeout());
+    auto fabric = std::make_unique<Fabric>(
+        rendezvous, Equipment{parts_->fabric.equipment().device, kOwnLibrary});
+    run(Task::barrier());
+    return fabric;
+  };
+  WindowWish whole = wish;
+  if (is_for_user && has_libraries()) {
+    const bool is_fresh = wish.on_device && !wish.memory && wish.bytes > 0;
+    whole.made = parts_->libraries.windows.open(parts_->libraries.find(0),
+                                                is_fresh ? std::optional(wish.bytes) : std::nullopt,
+                                                parts_->engine);
   }
-  return task;
+  const OpenWindow opened =
+      comm::open_window(whole, parts_->fabric, parts_->engine, parts_->porter, link);
+  if (is_for_user) {  // So that collectives need no staging either. All large ones then ask.
+    share("window", [&] { return opened.region; });
+  } else if (opened.region) {
+    opened.region->segment().close_file();
+    opened.region->leave_to_peers();  // A rank may leave while others still read its last piece.
+  }
+  return opened.window;
 }
 
 std::shared_ptr<void> Communicator::share(std::string_view operation,

@@ -12,11 +12,12 @@
 #include "comm/schedule/simulator.h"
 #include "comm/seat.h"
 #include "comm/task.h"
-#include "comm/window.h"
 
 namespace plait::comm {
 
 class Region;
+class Window;
+struct WindowWish;
 
 /// Collectives, sends and receives on host or device memory. Any thread may call any function.
 ///
@@ -62,6 +63,9 @@ class Communicator {
   /// A collective, while no work is under way. In a group that is one cluster, joins each variant
   /// of its library that can be, and returns their numbers.
   std::vector<int> join_variants();
+  /// Likewise makes the all-reduce kernel ready for methods that name it, if these ranks can run
+  /// it.
+  bool open_all_reduce_kernel();
 
   /// How long a call waits while nothing moves.
   Duration timeout() const;
@@ -85,12 +89,11 @@ class Communicator {
   /// communicator that was made with a device takes that device's memory instead.
   std::shared_ptr<void> register_memory(void* memory, size_t bytes);
 
-  /// Zeroed memory that the other ranks may put to. A collective, with one size on all ranks.
-  Window open_window(size_t bytes);
-  /// The task that writes to `offset` of the window of `peer`, and then raises its `signal`. If all
-  /// ranks share a host, the bytes are written here and now, and the task only signals.
-  Task put(const void* input, size_t bytes, int peer, const Window& window, size_t offset,
-           int signal);
+  /// Zeroed memory on the host or the device, which the other ranks read and write. These two are
+  /// collectives, with one size on all ranks.
+  std::shared_ptr<Window> open_window(size_t bytes, bool on_device = false);
+  /// The caller's own memory, under the rules of `register_memory`.
+  std::shared_ptr<Window> register_window(void* memory, size_t bytes, bool on_device = false);
 
   /// A collective. Ranks with the same `colour` form a group, ordered by `key` and then by rank.
   /// Null for a negative colour.
@@ -125,6 +128,7 @@ class Communicator {
  private:
   struct Parts;
   void join_library(int variant);
+  std::shared_ptr<Window> open(const WindowWish& wish, bool is_for_user = true);
   std::shared_ptr<void> share(std::string_view operation,
                               const std::function<std::shared_ptr<Region>()>& create);
   std::shared_ptr<void> expose(std::string_view operation, const std::shared_ptr<void>& memory,

@@ -217,6 +217,12 @@ class Census {
     return "Recent calls, newest last:\n  " + join(lines, kMostLines, "\n  ");
   }
 
+  Failure timed_out(const std::string& awaited, Duration timeout) const {
+    return {Failure::Kind::kTimeout,
+            concat("Waited ", in_seconds(timeout), " for ", awaited,
+                   ". Look for what holds it up there, or raise the timeout.\n", record())};
+  }
+
  private:
   void read() {
     statuses_.clear();
@@ -280,6 +286,22 @@ std::optional<Failure> find_casualty(const Fabric& fabric) {
   });
 }
 
+std::optional<Failure> find_loss(const Fabric& fabric, int peer) {
+  const Status status = fabric.status(peer);
+  if (status.presence == Presence::kPresent && !status.failure) {
+    return std::nullopt;
+  }
+  return Census(fabric).find_loss([&](int other, const Status& /*its*/) { return other == peer; });
+}
+
+Failure explain_timeout(const Fabric& fabric, int peer, const std::string& to_do,
+                        Duration timeout) {
+  Census census(fabric);
+  census.refresh();
+  return census.timed_out(concat(fabric.group().name(peer), census.condition(peer), ' ', to_do),
+                          timeout);
+}
+
 Failure explain_timeout(const Fabric& fabric, const Stall& stall, Duration timeout) {
   if (!stall.collective && stall.transfers.empty()) {
     return {Failure::Kind::kOwn,
@@ -289,11 +311,10 @@ Failure explain_timeout(const Fabric& fabric, const Stall& stall, Duration timeo
   }
   Census census(fabric);
   census.refresh();
-  return {Failure::Kind::kTimeout,
-          concat("Waited ", in_seconds(timeout), " for ", census.name_late_ranks(stall),
-                 stall.collective ? " to reach " : " to match ",
-                 stall.collective ? stall.collective->call : stall.transfers.at(0),
-                 ". Look for what holds it up there, or raise the timeout.\n", census.record())};
+  return census.timed_out(
+      concat(census.name_late_ranks(stall), stall.collective ? " to reach " : " to match ",
+             stall.collective ? stall.collective->call : stall.transfers.at(0)),
+      timeout);
 }
 
 std::string record_of_calls(const Fabric& fabric) {

@@ -50,8 +50,13 @@ std::optional<Failure> diagnose(const Fabric& fabric, const Stall& stall);
 /// With no call under way: the failure of a peer that died or failed.
 std::optional<Failure> find_casualty(const Fabric& fabric);
 
+/// The failure of a call that needs `peer`, if that has died, left or failed.
+std::optional<Failure> find_loss(const Fabric& fabric, int peer);
+
 /// Names the ranks that are late, and adds the record.
 Failure explain_timeout(const Fabric& fabric, const Stall& stall, Duration timeout);
+/// Likewise for one peer, which has yet `to_do` something: "to serve a get".
+Failure explain_timeout(const Fabric& fabric, int peer, const std::string& to_do, Duration timeout);
 
 /// Each rank's recent calls.
 std::string record_of_calls(const Fabric& fabric);

@@ -14,8 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kNever = Clock::time_point::max();
-
 bool is_collective(const Task& task) { return !is_point_to_point(task.call.collective); }
 
 bool has_collectives(const std::vector<Task>& tasks) {
@@ -47,6 +45,7 @@ Engine::Engine(const Fabric& fabric, Catalogue& catalogue, const Regions& region
 }
 
 Engine::~Engine() {
+  *alarm_ = true;
   if (state_ >= kRequest) {
     abort("The communicator was destroyed with work under way.");
     drain();
@@ -110,9 +109,7 @@ std::shared_ptr<Request> Engine::submit(std::vector<Task> tasks, RequestOptions 
 }
 
 bool Engine::wait(const Request& request, std::optional<Duration> limit) {
-  constexpr Duration kLongest = 24h * 365;  // Keeps the sum from overflowing.
-  const auto deadline = limit ? Clock::now() + std::min(*limit, kLongest) : kNever;
-  if (!await([&] { return request.is_done(); }, deadline)) {
+  if (!await([&] { return request.is_done(); }, deadline_in(limit))) {
     return false;
   }
   if (request.failure()) {
@@ -142,13 +139,14 @@ bool Engine::await(const Done& done, Clock::time_point deadline) {
   return done();
 }
 
-void Engine::abort(const std::string& reason) {
+void Engine::abort(const Failure& reason) {
   {
     const std::scoped_lock lock(mutex_);
     if (failure_ || aborted_) {
       return;
     }
-    aborted_ = {Failure::Kind::kOwn, reason};
+    aborted_ = reason;
+    *alarm_ = true;
     has_news_ = true;
     fabric_.journal().fail(*aborted_);
   }
@@ -427,6 +425,7 @@ void Engine::fail_all(std::exception_ptr failure) {
     fabric_.announce();
     const std::scoped_lock lock(mutex_);
     failure_ = std::move(failure);
+    *alarm_ = true;
   }
   runner_.abandon();
   mailbox_.abandon();

@@ -32,9 +32,11 @@ class Engine {
   bool wait(const Request& request, std::optional<Duration> limit);
   void drain();
   /// Fails all work with `reason`, unless it has failed already.
-  void abort(const std::string& reason);
+  void abort(const Failure& reason);
+  void abort(const std::string& reason) { abort({Failure::Kind::kOwn, reason}); }
   std::exception_ptr failure();
-  Windows& windows() { return mailbox_.windows(); }
+  /// Set once there is a failure, or the engine is gone.
+  std::shared_ptr<const std::atomic<bool>> alarm() const { return alarm_; }
 
   std::atomic<Duration> timeout;
 
@@ -79,6 +81,7 @@ class Engine {
   const bool has_far_peers_;
   const int wake_;  // An eventfd that ends the driver's sleep.
 
+  const std::shared_ptr<std::atomic<bool>> alarm_ = std::make_shared<std::atomic<bool>>();
   std::atomic<uint64_t> state_ = 0;
   std::atomic<bool> has_news_ = false;  // In the inbox, or of an abort.
   std::atomic<bool> asleep_ = false;

@@ -10,7 +10,6 @@ namespace {
 constexpr Lane kLane = Lane::kPointToPoint;
 // Fragments for each peer in one `advance`, so that a long message holds up nothing else.
 constexpr int kTurn = 4;
-constexpr uint32_t kNoSignal = kSignals;
 
 size_t bytes_of(const Call& call) { return call.count * size_of(call.type); }
 
@@ -42,16 +41,6 @@ void Mailbox::begin(Task& task, Request& owner) {
   const Transfer transfer{.task = &task, .owner = &owner};
   if (is_outgoing(task.call.collective)) {
     peers_[task.call.root].sends.push_back(transfer);
-    return;
-  }
-  if (task.call.collective == Collective::kTakeSignal) {
-    Peer& peer = peers_[task.call.root];
-    if (uint64_t& signal = peer.signals[task.call.count]; signal > 0) {
-      --signal;
-      finish(transfer);
-    } else {
-      peer.takers.push_back(transfer);
-    }
     return;
   }
   const auto early = std::ranges::find_if(arrivals_, [&](const Arrival& arrival) {
@@ -107,11 +96,7 @@ bool Mailbox::send_to(int peer) {
   const bool stays_on_device =
       task.on_device && left > 0 && (to_self || fabric_.to(peer).reaches_devices());
   const size_t bytes = std::min(stays_on_device ? kLongestPayload : kLongestFragment, left);
-  Header header{task.call, static_cast<uint32_t>(task.tag), static_cast<uint32_t>(bytes)};
-  if (task.call.collective == Collective::kPut) {  // Each fragment says where it lands.
-    header.call.count = task.place + send.done;
-    header.label = send.done + bytes == bytes_of(task.call) ? header.label : kNoSignal;
-  }
+  const Header header{task.call, static_cast<uint32_t>(task.tag), static_cast<uint32_t>(bytes)};
   const Source payload = {.data = static_cast<const std::byte*>(task.input) + send.done,
                           .on_device = task.on_device};
   if (to_self) {
@@ -138,7 +123,7 @@ bool Mailbox::listens_to(int peer) const {
     return !handover->is_closing();
   }
   const auto& arriving = peers_[peer].arriving;
-  return (arriving && (*arriving)->receive.task != nullptr) || !peers_[peer].takers.empty() ||
+  return (arriving && (*arriving)->receive.task != nullptr) ||
          std::ranges::any_of(receives_,
                              [&](const Transfer& receive) { return is_from(*receive.task, peer); });
 }
@@ -179,27 +164,7 @@ bool Mailbox::hand_over(int peer) {
   return true;
 }
 
-void Mailbox::accept_put(int peer, const Header& header, const std::byte* payload) {
-  if (header.label > kNoSignal ||
-      (header.bytes > 0 && !windows_.write(header.call.count, payload, header.bytes))) {
-    fail("put", "What ", fabric_.group().name(peer), " puts lies outside this rank's window. ",
-         "Give it one size on all ranks, and keep it until the puts have landed.");
-  }
-  auto& takers = peers_[peer].takers;
-  const auto taker = std::ranges::find_if(
-      takers, [&](const Transfer& each) { return each.task->call.count == header.label; });
-  if (taker != takers.end()) {
-    finish(*taker);
-    takers.erase(taker);
-  } else if (header.label != kNoSignal) {
-    ++peers_[peer].signals[header.label];
-  }
-}
-
 void Mailbox::accept(int peer, const Header& header, const Source& payload) {
-  if (header.call.collective == Collective::kPut) {
-    return accept_put(peer, header, payload.data);
-  }
   if (Handover::is_note(header) && peers_[peer].handover) {
     return accept_note(peer, header, payload.data);
   }
@@ -265,9 +230,6 @@ void Mailbox::describe(Stall& stall) const {
     }
     if (peer.reading.task != nullptr) {
       stall.transfers.push_back(peer.reading.task->call);
-    }
-    if (!peer.takers.empty()) {
-      stall.transfers.push_back(peer.takers.front().task->call);
     }
     if (!peer.sends.empty()) {
       stall.transfers.push_back(peer.sends.front().task->call);

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <deque>
 #include <list>
-#include <map>
 #include <memory>
 #include <vector>
 
@@ -11,7 +10,6 @@
 #include "comm/fabric.h"
 #include "comm/handover.h"
 #include "comm/task.h"
-#include "comm/window.h"
 
 namespace plait::comm {
 
@@ -21,7 +19,6 @@ class Request;
 ///
 /// A send streams to its peer in fragments. The peer reads them while it has a receive open that
 /// this rank could satisfy, and sets a message aside if its tag is not yet wanted.
-/// A put streams likewise, and is read while the peer awaits anything from this rank.
 /// Between registered buffers on two hosts, a Handover takes the place of the fragments.
 class Mailbox {
  public:
@@ -36,8 +33,6 @@ class Mailbox {
   std::deque<Request*>& finished() { return finished_; }
   void describe(Stall& stall) const;
   void abandon();
-  /// For any thread.
-  Windows& windows() { return windows_; }
 
  private:
   struct Transfer {
@@ -61,8 +56,6 @@ class Mailbox {
   struct Peer {
     std::deque<Transfer> sends;
     std::optional<Arrivals::iterator> arriving;
-    std::map<uint64_t, uint64_t> signals;
-    std::list<Transfer> takers;          // Of signals that are zero, oldest first.
     std::unique_ptr<Handover> handover;  // If its memory can be read.
     Transfer reading;                    // The receive that has taken an offer.
   };
@@ -72,7 +65,6 @@ class Mailbox {
   void accept(int peer, const Header& header, const Source& payload);
   void accept_note(int peer, const Header& header, const std::byte* payload);
   bool hand_over(int peer);
-  void accept_put(int peer, const Header& header, const std::byte* payload);
   void deliver(Arrivals::iterator arrival, const Transfer& receive);
   void settle(Arrivals::iterator arrival);
   void finish(const Transfer& transfer);
@@ -84,7 +76,6 @@ class Mailbox {
   Arrivals arrivals_;
   size_t open_ = 0;
   std::deque<Request*> finished_;
-  Windows windows_;
 };
 
 }  // namespace plait::comm

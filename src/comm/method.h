@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "comm/schedule/algorithms.h"
@@ -17,9 +19,25 @@ struct Method {
   /// In a group that is one cluster: the variant of its library that takes the whole call, if it
   /// can.
   int variant = kNoVariant;
+  /// Whether the all-reduce kernel takes the call, if it can. It gives the algorithm's very bits.
+  bool kernel = false;
 
   bool operator==(const Method&) const = default;
 };
+
+/// In one shot, and in two.
+constexpr bool kernel_has(Algorithm algorithm) { return algorithm <= Algorithm::kTwoShot; }
+
+/// It reads its peers' values as they are, and knows only its own rank's factor.
+constexpr bool kernel_serves(const Call& call) {
+  return call.collective == Collective::kAllReduce && call.reduction != Reduction::kScaledSum;
+}
+
+/// The algorithm's name, or "kernel_one_shot" or "kernel_two_shot".
+std::string_view name_of(const Method& method);
+/// One for each name that a user may give.
+std::vector<Method> named_methods();
+std::optional<Method> find_method(std::string_view name);
 
 /// Methods that were measured to be the best, on one topology.
 struct Choice {

@@ -48,14 +48,6 @@ class Engine::Pause {
   }
 
  private:
-  static void relax() {
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-
   static constexpr Clock::duration kYielding = std::chrono::microseconds(200);
   // A library may move data only while it is asked, and neither it nor a device wakes a sleeper.
   static constexpr Clock::duration kPolling = Duration(20);

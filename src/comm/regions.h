@@ -31,6 +31,8 @@ class Region {
   size_t bytes() const { return bytes_; }
   Segment& segment() { return segment_; }
   size_t offset_of(const void* start) const;
+  /// Its pages then last, with their contents, for as long as any peer maps them.
+  void leave_to_peers() { owner_ = 0; }
 
   void export_edges(const void* start, size_t bytes) const;
   void import_edges(const void* start, size_t bytes) const;

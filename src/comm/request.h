@@ -29,6 +29,7 @@ struct RequestOptions {
 class Request {
  public:
   bool is_done() const { return done_.load(std::memory_order_acquire); }
+  bool is_one_sided() const { return is_one_sided_; }
   /// Once done, and in the `after` hook: what went wrong, if anything.
   const std::exception_ptr& failure() const { return failure_; }
   /// Likewise: the rank whose send the receive at `index` among the tasks took.
@@ -36,11 +37,13 @@ class Request {
 
  private:
   friend class Engine;
+  friend class Porter;
 
   std::vector<Task> tasks_;
   RequestOptions options_;
   size_t unfinished_ = 0;
   size_t next_ = 0;  // The first task that has not begun.
+  bool is_one_sided_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> done_ = false;
 };

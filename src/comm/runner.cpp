@@ -1,6 +1,7 @@
 #include "comm/runner.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace plait::comm {
 
@@ -37,7 +38,7 @@ void Runner::begin(const Task& task) {
        !catalogue_.is_custom(task.call.collective))) {
     exchange_offers();
   } else {
-    play_schedule();
+    play_method();
   }
 }
 
@@ -80,7 +81,7 @@ void Runner::take_offers() {
     phase_ = Phase::kReading;
   } else {
     zero_copy_.decline();
-    play_schedule();
+    play_method();
   }
 }
 
@@ -93,20 +94,31 @@ Header Runner::heading() const {
   return {.call = task_->call, .label = static_cast<uint32_t>(number_)};
 }
 
-void Runner::play_schedule() {
+void Runner::play_method() {
+  const Method& chosen = method();
+  if (!chosen.kernel || !kernel_serves(task_->call)) {
+    return play_schedule(chosen);
+  }
+  phase_ = Phase::kKernel;
+  catalogue_.kernel()->begin(*task_, chosen, heading());
+}
+
+void Runner::play_schedule(const Method& method) {
   const Library* const library = libraries_.find(0);
   if (library == nullptr || task_->call.collective == Collective::kBarrier) {
-    return play(Phase::kSchedule, *task_, method());
+    return play(Phase::kSchedule, *task_, method);
   }
   phase_ = Phase::kHuddle;
   huddle_.begin(heading(),
                 {.has_native_buffers = task_->on_device == library->takes_device_memory(),
-                 .is_out_of_place = task_->input != task_->output});
+                 .is_out_of_place = task_->input != task_->output,
+                 .places = {libraries_.windows.place_of(task_->input),
+                            libraries_.windows.place_of(task_->output)}});
 }
 
 void Runner::enter_library() {
   const Call& call = task_->call;
-  const auto [is_native, is_out_of_place] = huddle_.facts();
+  const auto [is_native, is_out_of_place, places] = huddle_.facts();
   if (!is_native && libraries_.find(0)->takes_device_memory()) {
     return play(Phase::kSchedule, *task_, method());
   }
@@ -144,6 +156,17 @@ bool Runner::advance() {
   bool moved = false;
   if (phase_ == Phase::kStranded || (phase_ == Phase::kDelegated && !delegation_.advance())) {
     return false;
+  }
+  if (phase_ == Phase::kKernel) {
+    KernelLeaf& kernel = *catalogue_.kernel();
+    moved = kernel.advance();
+    if (kernel.state() == KernelLeaf::State::kDeclined) {
+      play_schedule(method());
+    }
+    if (kernel.state() != KernelLeaf::State::kDone) {
+      return moved;
+    }
+    phase_ = Phase::kFlush;
   }
   if (phase_ == Phase::kHuddle) {
     moved = huddle_.advance();
@@ -195,21 +218,34 @@ bool Runner::is_flushed() const {
   });
 }
 
+std::optional<int> Runner::awaited() const {
+  switch (phase_) {
+    case Phase::kKernel:
+      return catalogue_.kernel()->awaited();
+    case Phase::kHuddle:
+      return huddle_.awaited();
+    case Phase::kReading:
+      return far_copy_.awaited();
+    case Phase::kDelegated:
+      return std::nullopt;
+    default:
+      return by_express_ ? express_.awaited() : executor_.awaited();
+  }
+}
+
 void Runner::describe(Stall& stall) const {
   if (is_busy()) {
     stall.collective = {.call = task_->call,
                         .number = number_,
-                        .awaited = phase_ == Phase::kHuddle      ? huddle_.awaited()
-                                   : phase_ == Phase::kReading   ? far_copy_.awaited()
-                                   : phase_ == Phase::kDelegated ? std::nullopt
-                                   : by_express_                 ? express_.awaited()
-                                                                 : executor_.awaited(),
+                        .awaited = awaited(),
                         .is_stuck_in_library = library_ != nullptr && library_->is_stuck()};
   }
 }
 
 void Runner::abandon() {
-  phase_ = Phase::kIdle;
+  if (std::exchange(phase_, Phase::kIdle) == Phase::kKernel) {
+    catalogue_.kernel()->abandon();
+  }
   zero_copy_.decline();
   far_copy_.abandon();
   if (library_ != nullptr) {

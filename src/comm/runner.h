@@ -20,13 +20,17 @@ namespace plait::comm {
 /// Most calls are one schedule. Before an all_to_allv, or a call that shared buffers could serve,
 /// the ranks exchange offers; if all offer their buffers, a zero-copy leaf replaces the schedule.
 /// A cluster with a library huddles first, and then has that take the call or its share of it.
+/// If the method names the all-reduce kernel, that comes before both schedule and library.
 class Runner {
  public:
   Runner(const Fabric& fabric, Catalogue& catalogue, const Regions& regions, Libraries& libraries);
 
   bool is_busy() const { return phase_ != Phase::kIdle; }
   /// Whether it waits for something that wakes no sleeper.
-  bool polls() const { return library_ != nullptr && library_->is_busy(); }
+  bool polls() const {
+    return phase_ == Phase::kKernel ? catalogue_.kernel()->polls()
+                                    : library_ != nullptr && library_->is_busy();
+  }
   /// `task` must last until the runner is no longer busy.
   void begin(const Task& task);
   /// Says whether anything happened.
@@ -39,6 +43,7 @@ class Runner {
   enum class Phase : uint8_t {
     kIdle,
     kOffers,
+    kKernel,
     kHuddle,
     kDelegated,
     kSchedule,
@@ -51,12 +56,14 @@ class Runner {
 
   void exchange_offers();
   void take_offers();
-  void play_schedule();
+  void play_method();
+  void play_schedule(const Method& method);
   void enter_library();
   const Method& method();
   Header heading() const;
   void play(Phase phase, const Task& task, const Method& method, Help help = Help::kNone);
   bool is_flushed() const;
+  std::optional<int> awaited() const;
 
   const Fabric& fabric_;
   Catalogue& catalogue_;

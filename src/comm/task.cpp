@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "comm/reduce.h"
-#include "comm/window.h"
 
 namespace plait::comm {
 namespace {
@@ -133,10 +132,6 @@ void check(const Task& task, int rank, int ranks) {
       (call.collective != Collective::kReceive || call.root != kAnyRank)) {
     refuse(call, "The ", has_root(call.collective) ? "root" : "peer", " is ", call.root,
            ". Use a rank from 0 to ", ranks - 1, '.');
-  }
-  const uint64_t signal = call.collective == Collective::kPut ? task.tag : call.count;
-  if (call.collective >= Collective::kPut && signal >= kSignals) {
-    refuse(call, "Signals are numbered from 0 to ", kSignals - 1, '.');
   }
   if (reduces(call.collective)) {
     check_reduction(task);

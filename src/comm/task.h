@@ -30,7 +30,6 @@ struct Task {
   std::vector<Portion> sent = {};      ///< For all_to_allv: what goes to each rank,
   std::vector<Portion> received = {};  ///< and where each rank's data lands.
   std::optional<Method> method = {};   ///< Overrides the choice. Must be the same on every rank.
-  uint64_t place = 0;                  ///< Where a put lands. Its `tag` is its signal.
   bool on_device = false;  ///< Whether the buffers are memory of the communicator's device.
 
   static Task barrier() { return {}; }
@@ -40,10 +39,6 @@ struct Task {
   /// `peer` may be kAnyRank.
   static Task receive(void* output, size_t count, DataType type, int peer, int tag = 0) {
     return {.call = {Collective::kReceive, type, {}, peer, count}, .output = output, .tag = tag};
-  }
-  /// Waits until that signal from `peer` is above zero, and takes one from it.
-  static Task take_signal(int peer, int signal) {
-    return {.call = {Collective::kTakeSignal, {}, {}, peer, static_cast<uint64_t>(signal)}};
   }
   static Task broadcast(const void* input, void* output, size_t count, DataType type, int root) {
     return {{Collective::kBroadcast, type, {}, root, count}, input, output};
@@ -99,7 +94,6 @@ constexpr PartCounts parts_of(const Call& call, int rank, int ranks) {
   const size_t at_root = rank == call.root ? 1 : 0;
   switch (call.collective) {
     case Collective::kBarrier:
-    case Collective::kTakeSignal:
       return {0, 0};
     case Collective::kBroadcast:
       return {at_root, 1};
@@ -116,7 +110,6 @@ constexpr PartCounts parts_of(const Call& call, int rank, int ranks) {
     case Collective::kScatter:
       return {at_root * all, 1};
     case Collective::kSend:
-    case Collective::kPut:
       return {1, 0};
     case Collective::kReceive:
       return {0, 1};

@@ -145,12 +145,16 @@ class RemoteStore final : public KeyValueStore {
 
 }  // namespace
 
-std::string create_unique_id(Reach reach, Duration lifetime) {
+Doorway open_doorway(Reach reach) {
   const auto all = list_interfaces();
-  Doorway doorway(reach == Reach::kThisHost ? choose_interfaces(all, Scope::kLoopback, std::nullopt)
-                                            : choose_interfaces(all, Scope::kNetworkOrLoopback,
-                                                                text_setting(kInterfaceSetting)),
-                  1);
+  return {reach == Reach::kThisHost
+              ? choose_interfaces(all, Scope::kLoopback, std::nullopt)
+              : choose_interfaces(all, Scope::kNetworkOrLoopback, text_setting(kInterfaceSetting)),
+          1};
+}
+
+std::string create_unique_id(Reach reach, Duration lifetime) {
+  Doorway doorway = open_doorway(reach);
   const UniqueId id{Token::random(), doorway.offers().front().endpoint};
   std::thread([id, deadline = deadline_after(lifetime), doorway = std::move(doorway)]() mutable {
     try {

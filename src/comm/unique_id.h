@@ -13,6 +13,10 @@ inline constexpr size_t kLongestUniqueId = 127;
 
 enum class Reach : uint8_t { kThisHost, kNetwork };
 
+class Doorway;
+/// Listens on one address: loopback, or the host's first choice.
+Doorway open_doorway(Reach reach);
+
 /// One printable word that holds an address and a random token. A thread of this process serves
 /// the store behind it until one whole group has come and gone, or `lifetime` is over.
 std::string create_unique_id(Reach reach, Duration lifetime);

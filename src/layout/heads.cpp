@@ -28,4 +28,36 @@ HeadShare HeadShare::of(int64_t heads, int64_t key_heads, int ranks, int rank) {
   return share;
 }
 
+std::vector<int64_t> HeadShare::cached_heads() const {
+  std::vector<int64_t> cached(key_of_query.empty() ? keys.size : key_of_query.size());
+  for (size_t index = 0; index < cached.size(); ++index) {
+    cached[index] = keys.offset + (key_of_query.empty() ? index : key_of_query[index]);
+  }
+  return cached;
+}
+
+std::vector<HeadRoute> route_cache(int64_t heads, int64_t key_heads, int sources, int targets,
+                                   int target) {
+  const HeadShare own = HeadShare::of(heads, key_heads, targets, target);
+  const auto count = std::ssize(own.cached_heads());
+  std::vector<HeadRoute> routes;
+  int source = 0;
+  HeadShare theirs = HeadShare::of(heads, key_heads, sources, source);
+  for (int64_t to = 0; to < count; ++to) {
+    const int64_t query = own.queries.offset + to * (own.queries.size / count);
+    while (query >= theirs.queries.end()) {
+      theirs = HeadShare::of(heads, key_heads, sources, ++source);
+    }
+    const int64_t from =
+        (query - theirs.queries.offset) / (theirs.queries.size / std::ssize(theirs.cached_heads()));
+    if (!routes.empty() && routes.back().source == source &&
+        routes.back().from + routes.back().count == from) {
+      ++routes.back().count;
+    } else {
+      routes.push_back({source, from, to, 1});
+    }
+  }
+  return routes;
+}
+
 }  // namespace plait::layout

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plait import UsageError, backend
+from plait import UsageError, Window, backend
 from ranks import run_ranks
 
 BUILD = Path(__file__).parents[2] / ".venv/build"
@@ -146,6 +146,33 @@ def follow_the_stream(adaptor):
 def test_a_call_waits_for_the_current_stream(adaptor):
     skip_without(adaptor)
     run_ranks(2, follow_the_stream, adaptor)
+
+
+def put_behind_the_stream(adaptor):
+    accelerator, group = equip(adaptor, "auto" if adaptor == "gpu" else adaptor)
+    peer = 1 - dist.get_rank()
+    late, tensor = (values.to(accelerator.name) for values in (torch.ones(999), torch.zeros(999)))
+    for window in (
+        Window.zeros(1000, device=tensor.device, group=group),
+        Window(torch.zeros(1000).to(accelerator.name), group=group),
+    ):
+        with accelerator.held():
+            tensor.copy_(late)
+            work = window.put(tensor, peer, 1, async_op=True)
+            last = window.put(torch.tensor([5.0, 6.0]), peer, signal=3, async_op=True)
+            time.sleep(0.1)
+            assert not work.is_completed() and not last.is_completed()
+        window.wait_signal(peer, 3, 1)
+        assert window.tensor.cpu().tolist() == [5, 6] + [1] * 998
+        window.get(tensor, peer, 1)
+        assert tensor.cpu().tolist() == [6] + [1] * 998
+        dist.barrier()
+
+
+@pytest.mark.parametrize("adaptor", ["opencl", pytest.param("gpu", marks=GPU)])
+def test_one_sided_calls_wait_for_the_current_stream_and_keep_their_order(adaptor):
+    skip_without(adaptor)
+    run_ranks(2, put_behind_the_stream, adaptor)
 
 
 def skip_without(adaptor):

@@ -23,7 +23,7 @@ def test_every_target_gets_a_figure(mpi):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     figures = re.findall(r" ([\d.]+)(?:x| ms) +(?:met|MISSED)", done.stdout)
-    assert len(figures) == 15, done.stdout
+    assert len(figures) == 17, done.stdout
 
 
 def test_mpi_counts_at_its_best_beside_the_plait_of_that_run(mpi):

@@ -69,9 +69,8 @@ TEST_P(Collectives, AllToAllVMovesUnevenAndEmptyPortions) {
     for (int peer = 0; peer < ranks(); ++peer) {
       sent.push_back({.offset = 5U * peer, .count = count(peers.rank(), peer)});
       received.push_back({.offset = expected.size(), .count = count(peer, peers.rank())});
-      for (size_t i = 0; i < received.back().count; ++i) {
-        expected.push_back(value_of(peer, 5 * peers.rank() + i));
-      }
+      const Values theirs = values_of(peer, 5 * peers.rank() + received.back().count);
+      expected.insert(expected.end(), theirs.begin() + 5 * peers.rank(), theirs.end());
       expected.push_back(-1);
     }
     const Values input = values_of(peers.rank(), 310'000);

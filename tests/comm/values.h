@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -24,11 +26,42 @@ inline int32_t value_of(int rank, size_t index) {
   return static_cast<int32_t>(index * 7) + 1'000'003 * (rank + 1);
 }
 
+/// `count` elements from `start` on, which rise evenly.
+struct Stretch {
+  size_t start;
+  size_t count;
+  int32_t first;
+  int32_t step;
+};
+
+/// Writes what lies in `window`, which holds the elements from `from` up to `to`. Sanitizers check
+/// the window once, as its caller fills it: checking each element would take most of a test's time.
+[[gnu::no_sanitize("address", "thread", "undefined")]] inline void write_within(Stretch stretch,
+                                                                                int32_t* window,
+                                                                                size_t from,
+                                                                                size_t to) {
+  const size_t end = to < stretch.start + stretch.count ? to : stretch.start + stretch.count;
+  for (size_t i = from > stretch.start ? from : stretch.start; i < end; ++i) {
+    window[i - from] = stretch.first + static_cast<int32_t>(i - stretch.start) * stretch.step;
+  }
+}
+
+/// Later stretches cover earlier ones, and all else is -1.
+inline void write_all(const std::vector<Stretch>& stretches, int32_t* window, size_t from,
+                      size_t to) {
+  std::memset(window, 0xff, (to - from) * sizeof(int32_t));
+  for (const Stretch& stretch : stretches) {
+    write_within(stretch, window, from, to);
+  }
+}
+
+inline Stretch stretch_of(int rank, size_t start, size_t count) {
+  return {start, count, value_of(rank, 0), value_of(rank, 1) - value_of(rank, 0)};
+}
+
 inline Values values_of(int rank, size_t count) {
   Values values(count);
-  for (size_t i = 0; i < count; ++i) {
-    values[i] = value_of(rank, i);
-  }
+  write_within(stretch_of(rank, 0, count), values.data(), 0, count);
   return values;
 }
 
@@ -55,10 +88,23 @@ inline int32_t expected_of(const Call& call, int rank, int ranks, size_t index) 
   }
 }
 
+/// `size` if none is.
+inline size_t first_wrong(const std::vector<Stretch>& expected, const int32_t* memory,
+                          size_t size) {
+  std::array<int32_t, 4096> window;
+  for (size_t from = 0; from < size; from += window.size()) {
+    const size_t count = std::min(window.size(), size - from);
+    write_all(expected, window.data(), from, from + count);
+    if (std::memcmp(window.data(), memory + from, count * sizeof(int32_t)) != 0) {
+      return std::mismatch(window.begin(), window.end(), memory + from).second - memory;
+    }
+  }
+  return size;
+}
+
 /// Runs `task` within `memory`, which holds twice the largest buffer and three more elements, and
-/// checks every element that it could have reached. Each file has a copy, optimised as it is.
-[[gnu::flatten, maybe_unused]] static void run_and_check(Communicator& peers, Task task,
-                                                         bool in_place, int32_t* memory) {
+/// checks every element that it could have reached.
+inline void run_and_check(Communicator& peers, Task task, bool in_place, int32_t* memory) {
   const Call& call = task.call;
   const int rank = peers.rank();
   const auto [inputs, outputs] = parts_of(call, rank, peers.ranks());
@@ -66,19 +112,18 @@ inline int32_t expected_of(const Call& call, int rank, int ranks, size_t index) 
   const size_t own = inputs == outputs || std::min(inputs, outputs) == 0 ? 0 : rank * call.count;
   const size_t input = 1 + (in_place && outputs > inputs ? own : 0);
   const size_t output = in_place ? 1 + (inputs > outputs ? own : 0) : largest + 2;
-  Values expected(2 * largest + 3, -1);
-  for (size_t i = 0; i < inputs * call.count; ++i) {
-    expected[input + i] = value_of(rank, i);
-  }
-  std::ranges::copy(expected, memory);
-  for (size_t i = 0; i < outputs * call.count; ++i) {
-    expected[output + i] = expected_of(call, rank, peers.ranks(), i);
+  const size_t size = 2 * largest + 3;
+  std::vector<Stretch> expected = {stretch_of(rank, input, inputs * call.count)};
+  write_all(expected, memory, 0, size);
+  for (size_t i = 0; i < outputs * call.count; i += call.count) {
+    const int32_t first = expected_of(call, rank, peers.ranks(), i);
+    const int32_t second = expected_of(call, rank, peers.ranks(), i + 1);
+    expected.push_back({output + i, call.count, first, second - first});
   }
   task.input = inputs > 0 ? memory + input : nullptr;
   task.output = outputs > 0 ? memory + output : nullptr;
   peers.run(task);
-  const auto wrong = std::mismatch(expected.begin(), expected.end(), memory).first;
-  ASSERT_EQ(wrong - expected.begin(), std::ssize(expected))
+  ASSERT_EQ(first_wrong(expected, memory, size), size)
       << call << (in_place ? " in place" : "") << " on rank " << rank << " by "
       << name_of(task.method.value_or(peers.method_for(call)).algorithm);
 }

@@ -51,6 +51,7 @@ def test_every_collective_is_timed_checked_written_and_drawn(bench, tmp_path):
     [
         (["--shared"], {}, "zero_copy"),
         (["--shared", "--algorithm=tree"], {}, "tree"),
+        (["--algorithm=kernel_two_shot"], {}, "kernel_two_shot"),
         (["--shared"], {"PLAIT_NET": "tcp", "PLAIT_ALGORITHM": "ring"}, "ring"),
     ],
 )

@@ -35,10 +35,12 @@ def test_bench_counts_what_it_stages(run_plait):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("library", ["plait", "nccl"])
-def test_a_real_gpu_passes(library):
+def test_a_real_gpu_passes(library, monkeypatch):
+    monkeypatch.setenv("CUDA_MODULE_LOADING", "EAGER")  # Otherwise no stream is held.
     if library == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank.")
     device, library = ("hip", library.replace("n", "r")) if torch.version.hip else ("cuda", library)
     command = [sys.executable, "-m", "plait", "conform", "--device", device, "--library", library]
     out = subprocess.check_output([*command, "--nproc", "2"], text=True, timeout=300)
     assert "94 of 94 reductions" in out and "Rank 0 staged 0 bytes" in out
+    assert "several holds" in out and "mapped memory" in out

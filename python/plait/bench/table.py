@@ -73,7 +73,7 @@ def _show_heading(console: Console, result: dict[str, Any]) -> None:
 
 
 def _call_columns(size: object, count: object, method: str) -> str:
-    return f"{size:>11} {count:>11}  {method:<19}"
+    return f"{size:>11} {count:>11}  {method:<20}"
 
 
 def _figure_columns(time: str, algorithm: str, bus: str, wrong: str) -> str:

@@ -11,6 +11,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import EnumType
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -135,8 +136,17 @@ def _add_aligned(archive: Any, name: str, tensor: Tensor) -> None:
         record.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
+def _enum_member(kind: Any, name: str) -> Any:
+    """Early releases of Python 3.11 pickle one as a call of getattr, which may do nothing else."""
+    if not isinstance(kind, EnumType) or name not in kind.__members__:
+        raise pickle.UnpicklingError("getattr")
+    return kind.__members__[name]
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(name)
         return _ALLOWED[module, name]

@@ -10,6 +10,7 @@ from typing import Any
 from rich.progress import Progress
 
 from plait._native import core
+from plait.caches import cache_folder
 from plait.console import PlainConsole
 from plait.data.selection import Selection
 from plait.data.tokenising import Tokeniser
@@ -40,8 +41,7 @@ def cached_corpus(selection: Selection, tokeniser: Tokeniser, shows_progress: bo
 def _folder() -> Path | None:
     if chosen := os.environ.get("PLAIT_DATA_CACHE"):
         return None if chosen == "off" else Path(chosen)
-    cache = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(cache if cache.startswith("/") else os.path.expanduser("~/.cache"), "plait", "data")
+    return cache_folder() / "data"
 
 
 def _code_stamp() -> str:

@@ -1,9 +1,12 @@
 # Each device compiles the kernel for itself as it opens, so the plugins hold its text.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formula.h kernel.h)
-file(READ formula.h formula)
-file(READ kernel.h kernel)
+set(shared ${PROJECT_SOURCE_DIR}/src/comm/device)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared}/formula.h ${shared}/kernel.h wait.h)
+file(READ ${shared}/formula.h formula)
+file(READ ${shared}/kernel.h kernel)
+file(READ wait.h wait)
 file(CONFIGURE OUTPUT kernel_text.h @ONLY
-     CONTENT "#pragma once\n\ninline constexpr char kKernelText[] = R\"text(@formula@@kernel@)text\";\n")
+     CONTENT "#pragma once\n\ninline constexpr char kKernelText[] = R\"text(@formula@@kernel@)text\";
+inline constexpr char kWaitText[] = R\"text(@wait@)text\";\n")
 include_directories(${CMAKE_CURRENT_BINARY_DIR})
 
 plait_add_module(accelerators accelerator.cpp gpu.cpp vendor_library.cpp vendors.cpp)

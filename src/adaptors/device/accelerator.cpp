@@ -58,6 +58,7 @@ void Accelerator::open(plait_device_info_t& info) {
   }
   info.has_ipc = vendor_.ipc_flags[0] && runtime_.has("IpcGetMemHandle");
   info.has_dmabuf = can_export_dmabuf();
+  load_kernels();
   learn_not_ready();
   runtime_.forget_error();
 }
@@ -154,6 +155,15 @@ void Accelerator::export_dmabuf(void* memory, size_t bytes, int* descriptor, uin
   *offset = reinterpret_cast<uintptr_t>(memory) - start;
   driver_->call("MemGetHandleForAddressRange", descriptor, start, round_up(*offset + bytes, page),
                 kDmaBufHandle, 0ULL);
+}
+
+void Accelerator::map_host(void* memory, size_t bytes, void** address) {
+  runtime_.call("HostRegister", memory, bytes, kMapped);
+  const int status = runtime_.result_of("HostGetDevicePointer", address, memory, 0U);
+  if (status != 0) {
+    runtime_.result_of("HostUnregister", memory);
+  }
+  runtime_.check("HostGetDevicePointer", status);
 }
 
 void Accelerator::give_back(std::string_view function, void* memory) {

@@ -27,6 +27,7 @@ struct Vendor {
   /// Whether streams, events and pinned memory are created with flags.
   bool takes_flags = true;
   bool can_hold = true;
+  bool can_map_host = true;
   /// The flags to try in turn for opening another process's memory. None if it cannot.
   std::array<std::optional<unsigned>, 2> ipc_flags = {};
 };
@@ -69,12 +70,18 @@ class Accelerator {
   void close_import(void* memory) { give_back("IpcCloseMemHandle", memory); }
   void export_dmabuf(void* memory, size_t bytes, int* descriptor, uint64_t* offset);
 
+  void map_host(void* memory, size_t bytes, void** address);
+  void unmap_host(void* memory) { runtime_.call("HostUnregister", memory); }
+
  protected:
   static constexpr unsigned kNonBlocking = 1;
+  static constexpr unsigned kMapped = 2;
 
   /// The number that CUDA gives a direction.
   static int kind_of(plait_direction_t direction) { return direction + 1; }
 
+  /// As the device opens, before any stream is held.
+  virtual void load_kernels() {}
   /// By a host function that waits.
   virtual void* close_gate(void* stream);
   virtual void open_gate(void* gate);
@@ -82,6 +89,7 @@ class Accelerator {
   /// Runtimes wait for every stream before they free memory, so that is put off while one is held.
   /// A null `memory` only catches up.
   void give_back(std::string_view function, void* memory);
+  void settle_debts();
   /// What `create` makes, until the function `destroy` gets it.
   std::shared_ptr<void> scoped(void (Accelerator::*create)(void**), std::string_view destroy);
 
@@ -94,7 +102,6 @@ class Accelerator {
  private:
   void learn_not_ready();
   bool can_export_dmabuf();
-  void settle_debts();
 
   int not_ready_ = 0;
   std::vector<std::pair<std::string_view, void*>> debts_;

@@ -11,9 +11,9 @@
 #include <mutex>
 #include <vector>
 
-#include "adaptors/device/launch.h"
 #include "adaptors/device/table.h"
 #include "base/arithmetic.h"
+#include "comm/device/launch.h"
 #include "kernel_text.h"
 
 namespace plait::comm {

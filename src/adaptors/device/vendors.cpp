@@ -119,7 +119,8 @@ constexpr auto kVendors = std::to_array<Vendor>({
      .product = "TsingMicro's runtime",
      .make = make<Accelerator>,
      .runtime = {"libhpgr", "tx"},
-     .takes_flags = false},
+     .takes_flags = false,
+     .can_map_host = false},
     {.name = "cnrt",
      .product = "Cambricon's Neuware",
      .make = make<Cambricon>,
@@ -137,6 +138,7 @@ constexpr auto kVendors = std::to_array<Vendor>({
                               {"IpcGetMemHandle", "AcquireMemHandle"},
                               {"IpcCloseMemHandle", "UnMapMemHandle"}}}},
      .takes_flags = false,
+     .can_map_host = false,
      .ipc_flags = {0}},
     {.name = "ascend",
      .product = "Huawei's CANN",
@@ -153,7 +155,8 @@ constexpr auto kVendors = std::to_array<Vendor>({
                               {"EventDestroy", "rtDestroyEvent"},
                               {"EventRecord", "rtRecordEvent"}}}},
      .takes_flags = false,
-     .can_hold = false},
+     .can_hold = false,
+     .can_map_host = false},
 });
 
 const Vendor& vendor_of(const plait_adaptor_t* table) {
@@ -176,6 +179,17 @@ constexpr plait_device_adaptor_t table_of(const Vendor& vendor) {
   if (!vendor.can_hold) {
     table.hold = nullptr;
     table.release = nullptr;
+  }
+  if (vendor.can_map_host) {
+    table.map_host = EntryFor<&Accelerator::map_host>::call;
+    table.unmap_host = EntryFor<&Accelerator::unmap_host>::call_quietly;
+  }
+  if (!vendor.compiler.stem.empty()) {
+    table.load_kernel = EntryFor<&Gpu::load_kernel>::call;
+    table.launch = EntryFor<&Gpu::launch>::call;
+  }
+  if (std::string_view(vendor.name) == "hip") {
+    table.allocate_coherent = EntryFor<&Hip::allocate_coherent>::call;
   }
   table.export_memory = EntryFor<&Accelerator::export_memory>::call;
   table.import_memory = EntryFor<&Accelerator::import_memory>::call;

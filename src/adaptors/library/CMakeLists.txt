@@ -13,5 +13,5 @@ if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
   target_link_libraries(plait_gloo PRIVATE ${GLOO_LIBRARY})
 endif()
 
-plait_add_module(vendor-libraries vendor/device_library.cpp vendor/vendors.cpp)
+plait_add_module(vendor-libraries vendor/device_library.cpp vendor/drop_in.cpp vendor/vendors.cpp)
 target_link_libraries(plait_vendor-libraries PRIVATE ${CMAKE_DL_LIBS})

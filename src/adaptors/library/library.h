@@ -64,6 +64,18 @@ inline std::string value_in(std::string_view variant, const std::string& key) {
   return std::string(variant.substr(0, variant.find(' ')));
 }
 
+/// What a Library with windows is too. The functions are again the table's.
+class WithWindows {
+ public:
+  virtual void* allocate_window(size_t bytes) = 0;
+  virtual void start_window(void* memory, size_t bytes) = 0;
+  virtual void find_window(const void* memory, plait_library_window_t& window) = 0;
+  virtual void close_window(const void* memory) = 0;
+
+ protected:
+  ~WithWindows() = default;
+};
+
 /// Its own entries lead to a Library that `create` makes.
 struct Table : plait_library_adaptor_t {
   struct Parts {
@@ -72,6 +84,7 @@ struct Table : plait_library_adaptor_t {
     void (*prepare)() = [] {};  ///< The body of `load`.
     Library* (*create)(const plait_cluster_t&);
     Variants (*variants)() = [] { return Variants(); };
+    void (*free_window)(void* memory) = nullptr;  ///< If the Library is WithWindows.
   };
 
   explicit Table(const Parts& parts) : plait_library_adaptor_t(), parts(parts) {
@@ -124,6 +137,9 @@ struct Table : plait_library_adaptor_t {
       guarded([&] { variants = of(self).parts.variants(); });
       return static_cast<size_t>(index) < variants.size() ? variants[index] : nullptr;
     };
+    if (parts.free_window != nullptr) {
+      add_windows();
+    }
   }
 
   /// As plait_adaptor_entry returns it.
@@ -152,6 +168,25 @@ struct Table : plait_library_adaptor_t {
     pid_t process = getpid();
   };
 
+  void add_windows() {
+    allocate_window = [](void* handle, size_t bytes, void** memory) {
+      return guarded([&] { *memory = windows_in(handle).allocate_window(bytes); });
+    };
+    free_window = [](const plait_adaptor_t* self, void* memory) {
+      guarded([&] { of(self).parts.free_window(memory); });
+    };
+    start_window = [](void* handle, void* memory, size_t bytes) {
+      return guarded([&] { windows_in(handle).start_window(memory, bytes); });
+    };
+    find_window = [](void* handle, const void* memory, plait_library_window_t* window) {
+      return guarded([&] { windows_in(handle).find_window(memory, *window); });
+    };
+    close_window = [](void* handle, const void* memory) {
+      return guarded([&] { windows_in(handle).close_window(memory); });
+    };
+  }
+
+  static WithWindows& windows_in(void* handle) { return dynamic_cast<WithWindows&>(in(handle)); }
   static const Table& of(const plait_adaptor_t* self) {
     return *static_cast<const Table*>(reinterpret_cast<const plait_library_adaptor_t*>(self));
   }

@@ -42,6 +42,10 @@ void Batch::add(plait_comm& comm, Task task, int* source) {
   share->tasks.push_back(std::move(task));
 }
 
+void Batch::add(plait_comm& comm, Window& window, const Access& access) {
+  shares_.push_back({.comm = &comm, .window = &window, .access = access});
+}
+
 // Says whether every stream is held. Communicators may share one, so no hold precedes an event.
 bool Batch::order_on_streams(bool holds) {
   std::vector<std::pair<Share*, void*>> ordered;
@@ -77,7 +81,8 @@ std::shared_ptr<Request> Batch::start(Share share) {
       }
     };
   }
-  return communicator.start(std::move(share.tasks), std::move(options));
+  return share.window != nullptr ? share.window->start(share.access, std::move(options))
+                                 : communicator.start(std::move(share.tasks), std::move(options));
 }
 
 void Batch::start(plait_request_t* request) && {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "comm/window/window.h"
 #include "plait/comm.h"
 
 struct plait_request {
@@ -25,6 +26,8 @@ class Batch {
  public:
   /// `source`, unless null, gets the rank that a receive took its data from.
   void add(plait_comm& comm, Task task, int* source);
+  /// A one-sided call, which must be all of the batch.
+  void add(plait_comm& comm, Window& window, const Access& access);
   /// Waits for the tasks if `request` is null.
   void start(plait_request_t* request) &&;
 
@@ -35,6 +38,8 @@ class Batch {
     std::vector<std::pair<size_t, int*>> sources = {};  // With each, the index of its task.
     Device::Handle ready = {};                          // An event on the communicator's stream,
     Device::Handle gate = {};                           // and what holds that after it.
+    Window* window = nullptr;
+    Access access = {};
   };
 
   bool order_on_streams(bool holds);

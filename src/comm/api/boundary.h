@@ -11,11 +11,14 @@
 #include "comm/communicator.h"
 #include "comm/device/staging.h"
 #include "plait/device.h"
+#include "plait/window.h"
 
 struct plait_comm {
   std::unique_ptr<plait::comm::Communicator> communicator;
   bool has_device = communicator->device() != nullptr;
   std::atomic<void*> stream = PLAIT_NO_STREAM;
+  /// Expires with this handle.
+  const std::shared_ptr<const char> life = std::make_shared<const char>();
 
   bool has_stream() const { return has_device && stream != PLAIT_NO_STREAM; }
 };
@@ -60,5 +63,16 @@ T*& cleared(T** handle, std::string_view operation, std::string_view argument) {
 inline Communicator& communicator_of(plait_comm_t comm, std::string_view operation) {
   return *pointee(comm, operation, "comm").communicator;
 }
+
+/// What a plait_window_t stands for.
+struct WindowHandle {
+  std::shared_ptr<Window> window;
+  plait_comm* comm = nullptr;  ///< Dangling once `life` has expired.
+  std::weak_ptr<const char> life = {};
+  bool has_device = false;
+};
+
+/// Throws a UsageError for one that was freed, or never made.
+const WindowHandle& window_of(plait_window_t window, std::string_view operation);
 
 }  // namespace plait::comm::api

@@ -7,6 +7,7 @@
 
 #include "comm/api/boundary.h"
 #include "comm/api/open_group.h"
+#include "comm/api/part.h"
 #include "comm/tuning/tuner.h"
 #include "comm/unique_id.h"
 
@@ -30,15 +31,20 @@ plait_comm_t handle_of(std::unique_ptr<Communicator> communicator) {
 }
 
 void join(plait_comm_t& result, int size, const char* id, int rank, int64_t timeout_ms,
-          Equipment equipment) {
+          Equipment equipment, std::optional<int> job_rank = {}) {
   constexpr std::string_view kOperation = "comm_init";
   require_no_group(kOperation);
   require(rank >= 0 && rank < size, kOperation, "There is no rank ", rank, " among ", size,
           ". Ranks count from 0, and the size comes first.");
   const size_t length = strnlen(&pointee(id, kOperation, "id"), PLAIT_UNIQUE_ID_BYTES);
   const Duration timeout = duration_of(timeout_ms, kOperation, "timeout_ms");
-  const Group group = {.rank = rank, .ranks = size};
+  Group group = {.rank = rank, .ranks = size};
   const auto store = open_store(std::string(id, length), group, timeout);
+  if (job_rank) {
+    for (const auto& each : exchange(*store, group, "job", std::to_string(*job_rank), timeout)) {
+      group.job_ranks.push_back(std::stoi(each));
+    }
+  }
   result = handle_of(std::make_unique<Communicator>(*store, group, timeout, std::move(equipment)));
 }
 
@@ -69,6 +75,12 @@ plait_status_t plait_comm_init_on(plait_comm_t* comm, int size, const char* id, 
     plait_comm_t& result = cleared(comm, "comm_init", "comm");
     join(result, size, id, rank, timeout_ms, {pointee(device, "comm_init", "device").device});
   });
+}
+
+plait_status_t api::init_part(plait_comm_t* comm, int size, const char* id, int rank, int job_rank,
+                              int64_t timeout_ms) {
+  return status_of(
+      [&] { join(cleared(comm, "comm_init", "comm"), size, id, rank, timeout_ms, {}, job_rank); });
 }
 
 plait_status_t plait_comm_destroy(plait_comm_t comm) {

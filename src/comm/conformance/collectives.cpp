@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "comm/conformance/windows.h"
 #include "comm/measure/workload.h"
 
 namespace plait::comm {
@@ -116,6 +117,15 @@ std::vector<std::string> conform(Communicator& communicator) {
         concat(collective == Collective::kSend ? "send and receive" : name_of(collective), ": ",
                cases.size(), " cases"));
   }
+  for (int rank = 0;
+       const auto& faults : tell_all(communicator, {count_window_faults(communicator)})) {
+    if (faults[0] > 0) {
+      fail("conform", faults[0], " checks of one-sided calls failed on ",
+           communicator.group().name(rank), '.');
+    }
+    ++rank;
+  }
+  lines.emplace_back("one-sided calls: on an allocated and a registered window");
   return lines;
 }
 

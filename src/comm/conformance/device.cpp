@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "comm/conformance/encoding.h"
+#include "comm/net/segment.h"
 #include "comm/net/socket.h"
 #include "comm/numbering.h"
 #include "comm/reduce.h"
@@ -196,6 +197,33 @@ class DeviceTrial {
         "the first and last bytes of an allocation are not that far apart in one buffer.");
   }
 
+  // Shared memory. It can be mapped anew only if unmapping works.
+  void mapped_memory() {
+    constexpr size_t kCount = 1001;
+    const auto segment = std::make_shared<Segment>(Segment::create(kSmall, kSmall));
+    const Device::Memory host(segment, segment->data());
+    Device::Memory mapped = device_.map_host(host, kSmall);
+    fill(kSmall);
+    device_.call(table().copy, stream_.get(), host.get(), at(0), kSmall, PLAIT_TO_HOST);
+    finish(stream_);
+    expect(std::memcmp(host.get(), model_.data(), kSmall) == 0, "a copy to it was wrong.");
+    if (claims(DataType::kInt32, Reduction::kSum)) {
+      plait_reduce_t work = {};
+      work.sources[0] = mapped.get();
+      work.target = mapped.get() + kSmall - 4 * kCount;
+      work.count = kCount;
+      work.source_count = work.divisor = 1;
+      work.type = PLAIT_INT32;
+      work.reduction = PLAIT_SUM;
+      device_.call(table().reduce, stream_.get(), &work);
+      finish(stream_);
+      expect(std::memcmp(host.get() + kSmall - 4 * kCount, model_.data(), 4 * kCount) == 0,
+             "a kernel found other memory at its address.");
+    }
+    mapped.reset();
+    device_.map_host(host, kSmall);
+  }
+
  private:
   static constexpr size_t kBytes = size_t{1} << 20;
   static constexpr size_t kSmall = kBytes / 4;
@@ -351,6 +379,7 @@ std::vector<std::string> check_device(const std::shared_ptr<Device>& device, Dur
     check(device->can_hold(), "several holds", &DeviceTrial::several_holds);
     check(device->info().has_dmabuf != 0, "DMA-BUF", &DeviceTrial::dmabuf);
     check(table.find_buffer != nullptr, "buffers", &DeviceTrial::buffers);
+    check(device->can_map_host(), "mapped memory", &DeviceTrial::mapped_memory);
   } catch (const Error& error) {
     fail("conform", device->name(), " fails the check \"", passed.back(), "\": ", error.message());
   }

@@ -1,12 +1,25 @@
 #include "comm/device/device.h"
 
 #include <sched.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <utility>
+#include <vector>
+
+#include "base/arithmetic.h"
 
 namespace plait::comm {
+namespace {
+
+// Of all devices, since unmapping may wait for them all. It guards their mappings too, and what a
+// mapping keeps may own others.
+std::recursive_mutex mapping_mutex;
+std::atomic<int> held_streams = 0;
+
+}  // namespace
 
 DeviceAdaptor load_device_adaptor(const std::string& choice) {
   const DeviceAdaptor t(PLAIT_DEVICE_ADAPTOR, choice);
@@ -20,6 +33,8 @@ DeviceAdaptor load_device_adaptor(const std::string& choice) {
   require_all_or_none(choice, {PLAIT_ENTRY(t, can_reduce), PLAIT_ENTRY(t, reduce)});
   require_all_or_none(choice, {PLAIT_ENTRY(t, export_memory), PLAIT_ENTRY(t, import_memory),
                                PLAIT_ENTRY(t, close_import)});
+  require_all_or_none(choice, {PLAIT_ENTRY(t, map_host), PLAIT_ENTRY(t, unmap_host)});
+  require_all_or_none(choice, {PLAIT_ENTRY(t, load_kernel), PLAIT_ENTRY(t, launch)});
   return t;
 }
 
@@ -53,7 +68,12 @@ Device::Device(DeviceAdaptor table, int index) : table_(std::move(table)), index
   info_.has_dmabuf = info_.has_dmabuf != 0 && table_.export_dmabuf != nullptr;
 }
 
-Device::~Device() { table_.close(handle_); }
+Device::~Device() {
+  for (const auto& [memory, mapping] : mappings_) {
+    table_.unmap_host(handle_, memory);
+  }
+  table_.close(handle_);
+}
 
 template <class Item>
 std::shared_ptr<Item> Device::owning(void* item, void (*give_back)(void*, void*)) const {
@@ -64,6 +84,15 @@ std::shared_ptr<Item> Device::owning(void* item, void (*give_back)(void*, void*)
 Device::Memory Device::allocate(size_t bytes) const {
   void* memory = nullptr;
   call(table_.allocate, std::max<size_t>(bytes, 1), &memory);
+  return owning<std::byte>(memory, table_.free);
+}
+
+Device::Memory Device::allocate_coherent(size_t bytes) const {
+  if (table_.allocate_coherent == nullptr) {
+    return allocate(bytes);
+  }
+  void* memory = nullptr;
+  call(table_.allocate_coherent, std::max<size_t>(bytes, 1), &memory);
   return owning<std::byte>(memory, table_.free);
 }
 
@@ -84,6 +113,45 @@ Device::Memory Device::import_memory(std::string exported, size_t bytes) const {
   void* memory = nullptr;
   call(table_.import_memory, exported.data(), bytes, &memory);
   return owning<std::byte>(memory, table_.close_import);
+}
+
+Device::Memory Device::map_host(Memory memory, size_t bytes) const {
+  const size_t page = getpagesize();
+  std::byte* const start = memory.get();
+  require(can_map_host(), "map", "Kernels on ", name(),
+          " cannot reach the host's memory. Use a device whose adaptor has map_host.");
+  require(bytes > 0 && reinterpret_cast<uintptr_t>(start) % page == 0, "map", "The ", bytes,
+          " bytes at ", static_cast<void*>(start), " do not start a page. Align them to ", page,
+          '.');
+  bytes = round_up(bytes, page);
+  const std::scoped_lock lock(mapping_mutex);
+  unmap_unused();
+  if (!mappings_.contains(start)) {
+    void* address = nullptr;
+    call(table_.map_host, start, bytes, &address);
+    mappings_.emplace(start, Mapping{std::move(memory), bytes, address, 0});
+  }
+  Mapping& mapping = mappings_.at(start);
+  require(mapping.bytes == bytes, "map", "Cannot map ", bytes, " bytes where ", mapping.bytes,
+          " are mapped. Use one size.");
+  ++mapping.users;
+  return {static_cast<std::byte*>(mapping.address),
+          [self = shared_from_this(), &mapping](std::byte*) {
+            const std::scoped_lock lock(mapping_mutex);
+            --mapping.users;
+            self->unmap_unused();
+          }};
+}
+
+void Device::unmap_unused() const {
+  std::vector<Memory> unmapped;
+  for (auto next = mappings_.begin(); held_streams == 0 && next != mappings_.end();) {
+    const auto each = next++;
+    if (each->second.users == 0) {
+      table_.unmap_host(handle_, each->first);
+      unmapped.push_back(std::move(mappings_.extract(each).mapped().host));
+    }
+  }
 }
 
 Device::Handle Device::create_stream() const {
@@ -121,8 +189,14 @@ Device::Handle Device::hold(void* stream) const {
     return nullptr;
   }
   void* gate = nullptr;
+  const std::scoped_lock lock(mapping_mutex);
   call(table_.hold, stream, &gate);
-  return std::make_shared<Handle>(owning<void>(gate, table_.release));  // A gate may be null.
+  ++held_streams;
+  // A gate may be null, so the result points elsewhere.
+  return {&held_streams, [self = shared_from_this(), gate](void*) {
+            self->table_.release(self->handle_, gate);
+            --held_streams;
+          }};
 }
 
 }  // namespace plait::comm

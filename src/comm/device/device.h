@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -45,10 +46,16 @@ class Device : public std::enable_shared_from_this<Device> {
   }
 
   Memory allocate(size_t bytes) const;
+  /// Memory in which a running kernel sees what others write.
+  Memory allocate_coherent(size_t bytes) const;
   Memory allocate_pinned(size_t bytes) const;
   /// These two need `info().has_ipc`.
   std::string export_memory(std::byte* memory, size_t bytes) const;
   Memory import_memory(std::string exported, size_t bytes) const;
+  bool can_map_host() const { return table_.map_host != nullptr; }
+  /// Where kernels find the host's `memory`, which starts a page. It may be mapped again, at the
+  /// same size. Unmapping is put off while a stream is held, and `memory` is kept until then.
+  Memory map_host(Memory memory, size_t bytes) const;
 
   Handle create_stream() const;
   Handle create_event() const;
@@ -65,14 +72,23 @@ class Device : public std::enable_shared_from_this<Device> {
   Turns& library_turns() const { return *library_turns_; }
 
  private:
+  struct Mapping {
+    Memory host;
+    size_t bytes;
+    void* address;
+    int users;
+  };
+
   Device(DeviceAdaptor table, int index);
   template <class Item>
   std::shared_ptr<Item> owning(void* item, void (*give_back)(void*, void*)) const;
+  void unmap_unused() const;
 
   const DeviceAdaptor table_;
   const int index_;
   plait_device_info_t info_ = {};
   void* handle_ = nullptr;
+  mutable std::map<std::byte*, Mapping> mappings_;
   const std::shared_ptr<Turns> library_turns_ = std::make_shared<Turns>();
 };
 

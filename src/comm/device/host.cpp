@@ -123,7 +123,13 @@ constexpr plait_device_adaptor_t kHost = {
         },
     .close_import = free_on_host,
     .export_dmabuf = nullptr,
-    .find_buffer = nullptr};
+    .find_buffer = nullptr,
+    .map_host = [](void*, void* memory, size_t,
+                   void** address) { return guarded([&] { *address = memory; }); },
+    .unmap_host = [](void*, void*) {},
+    .load_kernel = nullptr,
+    .launch = nullptr,
+    .allocate_coherent = nullptr};
 
 }  // namespace
 

@@ -31,8 +31,8 @@ std::string list_names(const std::vector<Named>& values) {
 }
 
 template <class Named>
-Named find_named(const char* kind, std::string name, int count, const char* others = "") {
-  const std::vector<Named> values = first<Named>(count);
+Named find_named(const char* kind, std::string name, const std::vector<Named>& values,
+                 const char* others = "") {
   const std::string given = name;
   std::ranges::replace(name, '-', '_');
   const auto found = std::ranges::find(values, name, [](Named value) { return name_of(value); });
@@ -54,15 +54,15 @@ std::vector<Collective> find_collectives(const std::vector<std::string>& names) 
     if (name == "all") {
       std::ranges::for_each(first<Collective>(kCollectives), add);
     } else {
-      add(find_named<Collective>("collective", name == "recv" ? "receive" : name, kCollectives,
-                                 ", or all"));
+      add(find_named("collective", name == "recv" ? "receive" : name,
+                     first<Collective>(kCollectives), ", or all"));
     }
   }
   return collectives;
 }
 
-Algorithm find_named_algorithm(const std::string& name) {
-  return find_named<Algorithm>("algorithm", name, kAlgorithms);
+Method find_named_method(const std::string& name) {
+  return find_named("algorithm", name, named_methods());
 }
 
 bool is_tuned(Collective collective) {
@@ -83,10 +83,10 @@ std::vector<Call> Sweep::calls(int ranks) const {
           "The sizes cannot run from ", least_bytes, " to ", most_bytes,
           " bytes. Give a rising range from 1 to ", kLargestSize, '.');
   require(factor >= 2, "bench", "Sizes cannot grow by the factor ", factor, ". Use 2 or more.");
-  const auto data_type = find_named<DataType>("type", type, kDataTypes);
-  const auto how = find_named<Reduction>("reduction", reduction, kReductions);
+  const auto data_type = find_named("type", type, first<DataType>(kDataTypes));
+  const auto how = find_named("reduction", reduction, first<Reduction>(kReductions));
   if (algorithm) {
-    find_named_algorithm(*algorithm);
+    find_named_method(*algorithm);
   }
   std::vector<Call> calls;
   for (const Collective collective : find_collectives(collectives)) {
@@ -113,13 +113,22 @@ Bench::Bench(Communicator& communicator, Sweep sweep)
   if (!sweep_.algorithm) {
     return;
   }
+  const Method method = find_named_method(*sweep_.algorithm);
+  if (method.kernel) {
+    require(std::ranges::all_of(calls_, kernel_serves), "bench", name_of(method),
+            " is only for all_reduce, and not for scaled_sum. Use another algorithm.");
+    require(communicator.open_all_reduce_kernel(), "bench", name_of(method),
+            " needs 2 to 64 ranks on one host, whose device can run it. Use another "
+            "algorithm.");
+    return;
+  }
   for (const Collective collective : find_collectives(sweep_.collectives)) {
     const std::vector<Algorithm> known = is_tuned(collective)
                                              ? algorithms_for(collective, communicator.clusters())
                                              : std::vector{Algorithm::kDirect};
-    require(std::ranges::count(known, find_named_algorithm(*sweep_.algorithm)) > 0, "bench",
-            name_of(collective), " has no algorithm ", *sweep_.algorithm, " on these ",
-            communicator.ranks(), " ranks. Use one of ", list_names(known), '.');
+    require(std::ranges::count(known, method.algorithm) > 0, "bench", name_of(collective),
+            " has no algorithm ", *sweep_.algorithm, " on these ", communicator.ranks(),
+            " ranks. Use one of ", list_names(known), '.');
   }
 }
 
@@ -127,14 +136,18 @@ std::optional<Method> Bench::forced(const Call& call) const {
   if (!sweep_.algorithm || !is_tuned(call.collective)) {
     return std::nullopt;
   }
-  return Method{find_named_algorithm(*sweep_.algorithm), communicator_.method_for(call).burst};
+  Method method = find_named_method(*sweep_.algorithm);
+  method.burst = communicator_.method_for(call).burst;
+  return method;
 }
 
 Method Bench::method_for(const Call& call) const {
   if (is_point_to_point(call.collective)) {
     return {.burst = kLongestFragment};
   }
-  return forced(call).value_or(communicator_.method_for(call));
+  Method method = forced(call).value_or(communicator_.method_for(call));
+  method.kernel = method.kernel && kernel_serves(call);
+  return method;
 }
 
 size_t Bench::largest_size() const {

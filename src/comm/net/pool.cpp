@@ -8,21 +8,28 @@
 #include "comm/reduce.h"
 
 namespace plait::comm {
-namespace {
 
-// Up to this, the lines can be taken back ahead of time, and a stream's fence costs too much.
-constexpr size_t kSmall = 2048;
-constexpr size_t kProbeBytes = size_t{8} << 10;
-constexpr size_t kBytesBetweenProbes = size_t{2} << 20;
-constexpr int kMostVotes = 2;
-
-}  // namespace
+void Streaming::probe(std::byte* one, std::byte* other) {
+  static constexpr std::array<std::byte, kProbeBytes> kZeros = {};
+  constexpr int kMostVotes = 2;
+  const auto time = [&](const Target& target) {
+    const auto start = Clock::now();
+    copy_bytes(kZeros.data(), target, kProbeBytes);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return Clock::now() - start;
+  };
+  const auto cached = time({.data = one});
+  const auto streamed = time({.data = other, .streamed = true});
+  votes_ = std::clamp(votes_ + (2 * cached > 3 * streamed ? 1 : -1), 1 - kMostVotes, kMostVotes);
+  unprobed_ = 0;
+}
 
 std::byte* Pool::find_room(size_t bytes) {
-  if (bytes > kSmall && unprobed_ >= kBytesBetweenProbes) {
-    probe();
+  constexpr size_t kHalf = Streaming::kProbeBytes;
+  if (std::byte* const room = streaming_.is_probe_due(bytes) ? fit(2 * kHalf) : nullptr) {
+    streaming_.probe(room, room + kHalf);
   }
-  streams_ = bytes > kSmall && votes_ > 0;
+  streams_ = streaming_.is_better_for(bytes);
   return fit(round_up(bytes, kLine));
 }
 
@@ -48,7 +55,7 @@ void Pool::lend(const std::byte* room, size_t bytes, const std::atomic<uint64_t>
                 uint64_t number) {
   const size_t offset = room - start_;
   head_ = offset + round_up(bytes, kLine);
-  unprobed_ += bytes;
+  streaming_.count(bytes);
   loans_.push_back({offset, &released, number});
 }
 
@@ -69,28 +76,10 @@ bool Pool::take_back() {
 }
 
 void Pool::anticipate(size_t bytes) const {
-  for (size_t at = head_; bytes <= kSmall && at < std::min(head_ + bytes, capacity_); at += kLine) {
+  for (size_t at = head_; bytes <= Streaming::kSmall && at < std::min(head_ + bytes, capacity_);
+       at += kLine) {
     prefetch_to_write(start_ + at);
   }
-}
-
-// Writes free room, which peers read a lap ago, both ways.
-void Pool::probe() {
-  static constexpr std::array<std::byte, kProbeBytes> kZeros = {};
-  std::byte* room = fit(2 * kProbeBytes);
-  if (room == nullptr) {
-    return;
-  }
-  const auto time = [&](const Target& target) {
-    const auto start = Clock::now();
-    copy_bytes(kZeros.data(), target, kProbeBytes);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    return Clock::now() - start;
-  };
-  const auto cached = time({.data = room});
-  const auto streamed = time({.data = room + kProbeBytes, .streamed = true});
-  votes_ = std::clamp(votes_ + (2 * cached > 3 * streamed ? 1 : -1), 1 - kMostVotes, kMostVotes);
-  unprobed_ = 0;
 }
 
 }  // namespace plait::comm

@@ -32,25 +32,12 @@ Method fastest(const Track& track, const Call& call, const std::vector<Method>& 
   return methods[std::ranges::min_element(laps, {}, median) - laps.begin()];
 }
 
-/// Tries the algorithms at the model's burst, then the bursts of the best one, then a library.
+/// The best schedule meets the kernel at its best, and each variant of a library.
 Method win_heats(const Track& track, const Call& call, Method holder) {
-  std::vector<Method> methods;
-  for (const Algorithm algorithm : algorithms_for(call.collective, track.topology)) {
-    methods.push_back({algorithm, holder.burst});
+  std::vector methods = {fastest_method(track, call, false)};
+  if (track.has_kernel && kernel_serves(call)) {
+    methods.push_back(fastest_method(track, call, true));
   }
-  const Method leader = fastest(track, call, methods);
-  // All bursts above what a rank sends in the whole call play it in one piece.
-  const size_t whole = call.count * size_of(call.type) * track.topology.ranks();
-  methods = {leader};
-  for (const size_t burst : kBursts) {
-    const auto plays_alike = [&](Method other) {
-      return std::min(other.burst, whole) == std::min(burst, whole);
-    };
-    if (std::ranges::none_of(methods, plays_alike)) {
-      methods.push_back({leader.algorithm, burst});
-    }
-  }
-  methods = {fastest(track, call, methods)};
   if (call.collective != Collective::kBarrier) {
     for (const int variant : track.variants) {
       methods.push_back({holder.algorithm, holder.burst, variant});
@@ -84,6 +71,30 @@ Call largest_call(Collective collective, int size_class) {
   const size_t bytes = size_t{1} << size_class;
   const DataType type = bytes < sizeof(float) ? DataType::kUInt8 : DataType::kFloat32;
   return {.collective = collective, .type = type, .count = bytes / size_of(type)};
+}
+
+// Tries the algorithms at the model's burst, then the bursts of the best one.
+Method fastest_method(const Track& track, const Call& call, bool kernel) {
+  const size_t modelled = track.modelled(call).burst;
+  std::vector<Method> methods;
+  for (const Algorithm algorithm : algorithms_for(call.collective, track.topology)) {
+    if (!kernel || kernel_has(algorithm)) {
+      methods.push_back({.algorithm = algorithm, .burst = modelled, .kernel = kernel});
+    }
+  }
+  const Method leader = fastest(track, call, methods);
+  // All bursts above what a rank sends in the whole call play it in one piece.
+  const size_t whole = call.count * size_of(call.type) * track.topology.ranks();
+  methods = {leader};
+  for (const size_t burst : kBursts) {
+    const auto plays_alike = [&](Method other) {
+      return std::min(other.burst, whole) == std::min(burst, whole);
+    };
+    if (std::ranges::none_of(methods, plays_alike)) {
+      methods.emplace_back(leader).burst = burst;
+    }
+  }
+  return fastest(track, call, methods);
 }
 
 std::optional<Method> find_better_method(const Track& track, Collective collective,

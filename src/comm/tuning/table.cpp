@@ -145,6 +145,12 @@ class Reader {
              kLastVariant, ',');
       method.variant = static_cast<int>(variant);
     }
+    if (entry.contains("kernel")) {
+      expect(entry["kernel"].is_boolean(), "has a \"kernel\" that is neither true nor false");
+      method.kernel = entry["kernel"].get<bool>();
+      expect(!method.kernel || (collective == Collective::kAllReduce && kernel_has(*algorithm)),
+             "names the kernel, which has only all_reduce by direct and two_shot,");
+    }
     return {collective, size_class_of(bytes), method};
   }
 
@@ -162,6 +168,9 @@ Json json_of(const Table& table) {
                     {"burst", choice.method.burst}};
       if (choice.method.variant != kNoVariant) {
         entry["variant"] = choice.method.variant;
+      }
+      if (choice.method.kernel) {  // A release without the kernel plays the algorithm.
+        entry["kernel"] = true;
       }
       collectives[std::string(name_of(choice.collective))].push_back(entry);
     }

@@ -5,8 +5,6 @@
 #include <string>
 
 #include "base/error.h"
-#include "comm/measure/stopwatch.h"
-#include "comm/tuning/search.h"
 
 namespace plait::comm {
 namespace {
@@ -60,20 +58,27 @@ void decide(Communicator& communicator, std::vector<Verdict>& verdicts) {
     bytes = std::max(bytes, size_of(call, communicator.ranks()));
   }
   const Stopwatch stopwatch(communicator, Buffers::of(communicator, bytes));
-  const Track track = {
-      .topology = communicator.clusters(),
-      .modelled = [&](const Call& call) { return communicator.modelled_method(call); },
-      .race =
-          [&](const Call& call, bool in_place, const std::vector<Method>& methods, Effort effort) {
-            return stopwatch.time(call, in_place, {methods.begin(), methods.end()}, effort);
-          },
-      .variants = communicator.join_variants()};
+  Track track = track_of(communicator, stopwatch);
+  track.variants = communicator.join_variants();
+  track.has_kernel =
+      std::ranges::count(verdicts, Collective::kAllReduce, &Verdict::collective) > 0 &&
+      communicator.open_all_reduce_kernel();
   for (Verdict& verdict : verdicts) {
     verdict.method = find_better_method(track, verdict.collective, verdict.size_class);
   }
 }
 
 }  // namespace
+
+Track track_of(Communicator& communicator, const Stopwatch& stopwatch) {
+  return {
+      .topology = communicator.clusters(),
+      .modelled = [&](const Call& call) { return communicator.modelled_method(call); },
+      .race =
+          [&](const Call& call, bool in_place, const std::vector<Method>& methods, Effort effort) {
+            return stopwatch.time(call, in_place, {methods.begin(), methods.end()}, effort);
+          }};
+}
 
 std::vector<Verdict> tune(Communicator& communicator, const TuningRange& range) {
   require(range.least_bytes <= range.most_bytes && range.most_bytes <= kLargestSize, "tuning",

@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "comm/measure/stopwatch.h"
+#include "comm/tuning/search.h"
 #include "comm/tuning/table.h"
 
 namespace plait::comm {
@@ -15,6 +16,9 @@ struct TuningRange {
   size_t least_bytes = 8;
   size_t most_bytes = size_t{128} << 20;
 };
+
+/// With no variants and no kernel. Both arguments must outlive it.
+Track track_of(Communicator& communicator, const Stopwatch& stopwatch);
 
 /// A collective, called with the same range while no work is under way. Times the methods of each
 /// size class, and returns the same verdicts on every rank.

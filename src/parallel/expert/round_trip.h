@@ -16,7 +16,7 @@ struct ExpertTeam {
   ExpertScheduling scheduling;
   kernels::Gating gating;
   Scheduler scheduler = {};
-  comm::Window window = {};
+  WireWindow window = {};
 };
 
 /// Rows of some width, each with its scalar.

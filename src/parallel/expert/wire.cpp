@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -64,7 +65,7 @@ class CollectiveWire final : public Wire {
 class WindowWire final : public Wire {
  public:
   WindowWire(std::shared_ptr<comm::Communicator> peers, const Routes& routes, const at::Tensor& row,
-             comm::Window& window, bool have_met)
+             WireWindow& window, bool have_met)
       : peers_(std::move(peers)), routes_(routes), row_bytes_(row.nbytes()) {
     size_t bytes = 0;
     for (const Leg leg : kLegs) {
@@ -73,18 +74,19 @@ class WindowWire final : public Wire {
         bytes = std::max(bytes, offsets_(leg) + routes.received(leg, rank) * row_bytes_);
       }
     }
-    if (!window.memory || window.bytes < bytes) {
-      window = peers_->open_window(bytes + bytes / 4 + 1);
+    if (!window.window || window.window->bytes() < bytes) {
+      window = {peers_->open_window(bytes + bytes / 4), {}};
+      window.signals.fill(std::vector<uint64_t>(routes.ranks()));
     } else if (!have_met) {
       peers_->run(comm::Task::barrier());
     }
-    window_ = window;
+    window_ = window.window;
     for (const Leg leg : kLegs) {
       landings_(leg) =
-          at::from_blob(window.data() + offsets_(leg),
+          at::from_blob(window_->data() + offsets_(leg),
                         {routes.received(leg, routes.rank()), row.numel()}, row.options());
       for (int64_t expert = 0; expert < routes.held(); ++expert) {
-        arrivals_(leg).push_back(peers_->start(signals_for(leg, expert)));
+        arrivals_(leg).push_back(waits_for(leg, expert, window.signals[static_cast<size_t>(leg)]));
       }
     }
   }
@@ -105,24 +107,30 @@ class WindowWire final : public Wire {
   /// Each rank starts with its next, so that no peer gets from all at once.
   void send(Leg leg, int64_t expert, const at::Tensor& rows) override {
     const int rank = routes_.rank();
-    std::vector<comm::Task> puts;
     for (int turn = 1; turn < routes_.ranks(); ++turn) {
       const int peer = (rank + turn) % routes_.ranks();
       const at::Tensor part = rows_in(rows, routes_.sent(leg, rank, expert, peer));
       const size_t offset =
           offsets_(leg) + routes_.received(leg, peer, expert, rank).offset * row_bytes_;
       if (part.numel() > 0) {
-        puts.push_back(peers_->put(part.const_data_ptr(), part.nbytes(), peer, window_, offset,
-                                   static_cast<int>(leg)));
+        puts_.push_back(window_->start(comm::Access::put(part.const_data_ptr(), part.nbytes(), peer,
+                                                         offset, static_cast<int>(leg))));
       }
     }
-    puts_.push_back(peers_->start(std::move(puts)));
     rows_in(landings_(leg), routes_.received(leg, rank, expert, rank))
         .copy_(rows_in(rows, routes_.sent(leg, rank, expert, rank)));
   }
 
-  bool has_arrived(Leg leg, int64_t expert) override { return arrivals_(leg)[expert]->is_done(); }
-  void await(Leg leg, int64_t expert) override { peers_->wait(*arrivals_(leg)[expert]); }
+  bool has_arrived(Leg leg, int64_t expert) override {
+    return std::ranges::all_of(arrivals_(leg)[expert], [&](const comm::Access& wait) {
+      return window_->count(wait.peer, wait.counter) >= wait.value;
+    });
+  }
+  void await(Leg leg, int64_t expert) override {
+    for (const comm::Access& wait : arrivals_(leg)[expert]) {
+      window_->run(wait);
+    }
+  }
 
   void finish() override {
     for (const auto& request : puts_) {
@@ -132,26 +140,26 @@ class WindowWire final : public Wire {
   }
 
  private:
-  std::vector<comm::Task> signals_for(Leg leg, int64_t expert) const {
-    std::vector<comm::Task> signals;
+  using Waits = std::vector<comm::Access>;
+
+  Waits waits_for(Leg leg, int64_t expert, std::vector<uint64_t>& signals) const {
+    Waits waits;
     for (int peer = 0; peer < routes_.ranks(); ++peer) {
       if (peer != routes_.rank() && routes_.received(leg, routes_.rank(), expert, peer).size > 0) {
-        signals.push_back(comm::Task::take_signal(peer, static_cast<int>(leg)));
+        waits.push_back(comm::Access::wait(peer, static_cast<int>(leg), ++signals[peer]));
       }
     }
-    return signals;
+    return waits;
   }
-
-  using Requests = std::vector<std::shared_ptr<comm::Request>>;
 
   std::shared_ptr<comm::Communicator> peers_;
   const Routes& routes_;
   size_t row_bytes_;
-  comm::Window window_;
+  std::shared_ptr<comm::Window> window_;
   ByLeg<size_t> offsets_{};
   ByLeg<at::Tensor> landings_;
-  ByLeg<Requests> arrivals_;
-  Requests puts_;
+  ByLeg<std::vector<Waits>> arrivals_;
+  std::vector<std::shared_ptr<comm::Request>> puts_;
   bool is_finished_ = false;
 };
 
@@ -163,7 +171,7 @@ std::unique_ptr<Wire> collective_wire(const ProcessGroup& group, const Routes& r
 }
 
 std::unique_ptr<Wire> window_wire(const ProcessGroup& group, const Routes& routes,
-                                  const at::Tensor& row, comm::Window& window, bool have_met) {
+                                  const at::Tensor& row, WireWindow& window, bool have_met) {
   auto peers = row.is_cpu() ? backend::communicator_of(*group->getBackend(at::kCPU)) : nullptr;
   return peers ? std::make_unique<WindowWire>(std::move(peers), routes, row, window, have_met)
                : nullptr;

@@ -1,9 +1,11 @@
 // Carries one pass's rows out and back, expert by expert.
 #pragma once
 
+#include <array>
 #include <memory>
+#include <vector>
 
-#include "comm/window.h"
+#include "comm/window/window.h"
 #include "parallel/expert/routes.h"
 
 namespace plait::parallel {
@@ -35,9 +37,15 @@ class Wire {
 std::unique_ptr<Wire> collective_wire(const ProcessGroup& group, const Routes& routes,
                                       const at::Tensor& row);
 
+/// A window, and for each leg and peer the signals that all passes so far bring.
+struct WireWindow {
+  std::shared_ptr<comm::Window> window;
+  std::array<std::vector<uint64_t>, 2> signals;
+};
+
 /// Puts rows into the peers' `window`, which grows as needed. Null if the group has no windows.
 /// Unless all ranks `have_met` since their last pass, it waits for that. Collective.
 std::unique_ptr<Wire> window_wire(const ProcessGroup& group, const Routes& routes,
-                                  const at::Tensor& row, comm::Window& window, bool have_met);
+                                  const at::Tensor& row, WireWindow& window, bool have_met);
 
 }  // namespace plait::parallel

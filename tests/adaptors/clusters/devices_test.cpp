@@ -6,6 +6,7 @@
 #include "comm/conformance/collectives.h"
 #include "comm/equipped.h"
 #include "plait/device.h"
+#include "plait/window.h"
 
 namespace plait::comm {
 namespace {
@@ -35,22 +36,59 @@ INSTANTIATE_TEST_SUITE_P(Clusters, OnEachDevice,
 
 class OnStreams : public OnEachDevice {};
 
+// One of two ranks whose calls are ordered on a stream.
+struct StreamRank {
+  StreamRank(SharedStore& store, const Group& group, const std::string& adaptor) {
+    require(plait_device_open(&device, adaptor.c_str(), 0) == 0, "test", plait_last_error());
+    EXPECT_OK(plait_comm_init_on(&comm, 2, agree_on_id(store, group.rank).c_str(), group.rank,
+                                 kPatience.count(), device));
+    EXPECT_OK(plait_device_table(device, &table, &handle));
+    table->create_stream(handle, &stream);
+    EXPECT_OK(plait_comm_set_stream(comm, stream));
+  }
+  ~StreamRank() {
+    EXPECT_OK(plait_comm_destroy(comm));
+    EXPECT_OK(plait_device_close(device));
+  }
+  StreamRank(const StreamRank&) = delete;
+  StreamRank& operator=(const StreamRank&) = delete;
+
+  void copy(void* to, const void* from, size_t bytes) const {
+    table->copy(handle, stream, to, from, bytes, PLAIT_WITHIN_DEVICE);
+  }
+  // Null if the device cannot.
+  void* hold() const {
+    void* gate = nullptr;
+    if (table->hold != nullptr) {
+      table->hold(handle, stream, &gate);
+    }
+    return gate;
+  }
+  void release_after_checking(void* gate, plait_request_t behind_it) const {
+    if (gate != nullptr) {
+      std::this_thread::sleep_for(Duration(50));
+      int done = 1;
+      EXPECT_OK(plait_request_test(behind_it, &done));
+      EXPECT_EQ(done, 0);
+      table->release(handle, gate);
+    }
+  }
+
+  plait_device_t device = nullptr;
+  plait_comm_t comm = nullptr;
+  const plait_device_adaptor_t* table = nullptr;
+  void* handle = nullptr;
+  void* stream = nullptr;
+};
+
 // Rank 0's input arrives late on its stream, and the stream's next copy must see the sum.
 TEST_P(OnStreams, ACallComesBetweenTheWorkBeforeAndAfterIt) {
   Job(2, [](SharedStore& store, const Group& group) {
     constexpr size_t kCount = 1001;
     constexpr size_t kBytes = kCount * sizeof(int32_t);
-    plait_device_t device = nullptr;
-    plait_comm_t comm = nullptr;
-    ASSERT_EQ(plait_device_open(&device, GetParam().c_str(), 0), 0) << plait_last_error();
-    EXPECT_OK(plait_comm_init_on(&comm, 2, agree_on_id(store, group.rank).c_str(), group.rank,
-                                 kPatience.count(), device));
-    const plait_device_adaptor_t* table = nullptr;
-    void* handle = nullptr;
-    void* stream = nullptr;
-    EXPECT_OK(plait_device_table(device, &table, &handle));
-    table->create_stream(handle, &stream);
-    EXPECT_OK(plait_comm_set_stream(comm, stream));
+    const StreamRank own(store, group, GetParam());
+    plait_device_t device = own.device;
+    plait_comm_t comm = own.comm;
     std::array<void*, 3> memory = {};
     for (void*& each : memory) {
       EXPECT_OK(plait_device_alloc(device, kBytes, &each));
@@ -59,22 +97,12 @@ TEST_P(OnStreams, ACallComesBetweenTheWorkBeforeAndAfterIt) {
     EXPECT_OK(plait_device_copy(device, input, ints_of(group.rank, kCount).data(), kBytes,
                                 PLAIT_TO_DEVICE));
 
-    void* gate = nullptr;
-    const bool is_late = group.rank == 0 && table->hold != nullptr;
-    if (is_late) {
-      table->hold(handle, stream, &gate);
-    }
-    table->copy(handle, stream, values, input, kBytes, PLAIT_WITHIN_DEVICE);
+    void* const gate = group.rank == 0 ? own.hold() : nullptr;
+    own.copy(values, input, kBytes);
     plait_request_t request = nullptr;
     EXPECT_OK(plait_all_reduce(values, values, kCount, PLAIT_INT32, PLAIT_SUM, comm, &request));
-    table->copy(handle, stream, result, values, kBytes, PLAIT_WITHIN_DEVICE);
-    if (is_late) {
-      std::this_thread::sleep_for(Duration(50));
-      int done = 1;
-      EXPECT_OK(plait_request_test(request, &done));
-      EXPECT_EQ(done, 0);
-      table->release(handle, gate);
-    }
+    own.copy(result, values, kBytes);
+    own.release_after_checking(gate, request);
     EXPECT_OK(plait_barrier(comm, nullptr));  // It follows the last copy.
     EXPECT_OK(plait_request_wait(request));
 
@@ -86,11 +114,42 @@ TEST_P(OnStreams, ACallComesBetweenTheWorkBeforeAndAfterIt) {
     uint64_t staged = 1;
     EXPECT_OK(plait_comm_counter(comm, PLAIT_STAGED_BYTES, &staged));
     EXPECT_EQ(staged == 0, GetParam() == "cuda");
-    EXPECT_OK(plait_comm_destroy(comm));
     for (void* each : memory) {
       EXPECT_OK(plait_device_free(device, each));
     }
-    EXPECT_OK(plait_device_close(device));
+  }).expect_success();
+}
+
+// Rank 0's put follows a late copy, and rank 1's copy follows its wait.
+TEST_P(OnStreams, OneSidedCallsTakeTheirPlaceOnTheStream) {
+  Job(2, [](SharedStore& store, const Group& group) {
+    constexpr size_t kCount = 1001;
+    constexpr size_t kBytes = kCount * sizeof(int32_t);
+    const StreamRank own(store, group, GetParam());
+    plait_window_t window = 0;
+    void* memory = nullptr;
+    EXPECT_OK(plait_window_alloc(own.comm, 3 * kBytes, &memory, &window));
+    char* const parts = static_cast<char*>(memory);
+    EXPECT_OK(plait_device_copy(own.device, parts, ints_of(group.rank, kCount).data(), kBytes,
+                                PLAIT_TO_DEVICE));
+    plait_request_t request = nullptr;
+    if (group.rank == 0) {
+      void* const gate = own.hold();
+      own.copy(parts + kBytes, parts, kBytes);
+      EXPECT_OK(plait_put_signal(parts + kBytes, kBytes, window, 1, kBytes, 0, &request));
+      own.release_after_checking(gate, request);
+    } else {
+      EXPECT_OK(plait_wait_signal(window, 0, 0, 1, &request));
+      own.copy(parts + 2 * kBytes, parts + kBytes, kBytes);
+    }
+    EXPECT_OK(plait_flush(window, PLAIT_ALL_PEERS, nullptr));  // It follows the last copy.
+    EXPECT_OK(plait_request_wait(request));
+    Ints found(kCount);
+    EXPECT_OK(
+        plait_device_copy(own.device, found.data(), parts + 2 * kBytes, kBytes, PLAIT_TO_HOST));
+    EXPECT_EQ(found, group.rank == 1 ? ints_of(0, kCount) : Ints(kCount));
+    EXPECT_OK(plait_barrier(own.comm, nullptr));
+    EXPECT_OK(plait_window_free(window));
   }).expect_success();
 }
 

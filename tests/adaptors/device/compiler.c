@@ -1,4 +1,5 @@
-// Stands in for NVRTC and hiprtc. It checks what it is asked, but the runtimes have the kernel.
+// Stands in for NVRTC and hiprtc. It checks what it is asked, but the runtimes have the kernels.
+#include <stdlib.h>
 #include <string.h>
 
 static const char kImage[] = "\177ELF";
@@ -6,7 +7,10 @@ static const char kLog[] = "the stand-in refuses these options";
 
 static int create(void** program, const char* text, int headers) {
   *program = (void*)kImage;
-  return strstr(text, "struct Formula {") && strstr(text, "plait_reduce(") && headers == 0 ? 0 : 3;
+  const int is_whole = strstr(text, "struct Formula {") && strstr(text, "plait_reduce(") &&
+                       (strstr(text, "plait_wait(") || strstr(text, "plait_all_reduce_kernel(")) &&
+                       !strstr(text, "\n#include");
+  return is_whole && headers == 0 && !getenv("STAND_IN_NO_COMPILER") ? 0 : 3;
 }
 
 static int has(int count, const char* const* options, const char* option) {

@@ -61,13 +61,13 @@ TEST_P(EachDevice, Conforms) {
 
 constexpr const char* kLastSlot = "0000:a7:00.0";
 constexpr auto kOffers = std::to_array<Offer>({
-    {"host", ", 94 of 94 reductions", true, ""},
+    {"host", ", 94 of 94 reductions, mapped memory", true, ""},
     {"opencl", ", 94 of 94 reductions, hold, several holds, buffers", false, nullptr},
-    {"cuda", ", 94 of 94 reductions, hold, several holds, DMA-BUF", true, kLastSlot},
-    {"hip", ", 94 of 94 reductions, hold, several holds, DMA-BUF", true, kLastSlot},
-    {"musa", ", hold, several holds", true, kLastSlot},
-    {"maca", ", hold, several holds, DMA-BUF", true, kLastSlot},
-    {"tops", ", hold, several holds", true, kLastSlot},
+    {"cuda", ", 94 of 94 reductions, hold, several holds, DMA-BUF, mapped memory", true, kLastSlot},
+    {"hip", ", 94 of 94 reductions, hold, several holds, DMA-BUF, mapped memory", true, kLastSlot},
+    {"musa", ", hold, several holds, mapped memory", true, kLastSlot},
+    {"maca", ", hold, several holds, DMA-BUF, mapped memory", true, kLastSlot},
+    {"tops", ", hold, several holds, mapped memory", true, kLastSlot},
     {"tx", ", hold, several holds", false, ""},
     {"cnrt", ", hold, several holds", true, kLastSlot},
     {"ascend", "", false, ""},
@@ -164,7 +164,7 @@ TEST(Devices, AnImitationOfCudaSaysThatItHasNoKernel) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring,
                         "[cuda] Reductions on cuda:1 will be staged through the host. ",
                         testing::internal::GetCapturedStderr());
-    EXPECT_EQ(checks_of(device), concat(kBasics, ", hold, several holds"));
+    EXPECT_EQ(checks_of(device), concat(kBasics, ", hold, several holds, mapped memory"));
   };
   EXPECT_EQ(outcome_with("", check), "ok");
 }
@@ -174,6 +174,57 @@ TEST(Devices, CudaHoldsNoStreamWhileItLoadsKernelsLazily) {
   EXPECT_EQ(
       outcome_with("cuda", [] { EXPECT_EQ(Device::open("cuda", 0)->hold(nullptr), nullptr); }),
       "ok");
+}
+
+TEST(Devices, GpusHoldByAKernelWhereOneMayWait) {
+  const auto expect_kernels = [](const char* adaptor, const char* hindrance, int due) {
+    const auto check = [&] {
+      setenv(hindrance, "1", 1);
+      testing::internal::CaptureStderr();
+      const auto device = Device::open(adaptor, 2);
+      testing::internal::GetCapturedStderr();
+      const auto& kernels = *static_cast<std::atomic<int>*>(
+          SharedObject({stand_in_runtime(adaptor)}, "").get("stand_in_waiting_kernels"));
+      const int before = kernels;
+      const auto event = device->create_event();
+      Device::Handle gate = device->hold(nullptr);
+      device->record(event, nullptr);
+      EXPECT_THROW(device->wait(event, Duration(5)), Timeout);
+      gate.reset();
+      device->wait(event, kPatience);
+      EXPECT_EQ(kernels - before, due);
+    };
+    EXPECT_EQ(outcome_with(adaptor, check), "ok") << adaptor << ' ' << hindrance;
+  };
+  for (const char* adaptor : {"cuda", "hip"}) {
+    expect_kernels(adaptor, "STAND_IN_AS_USUAL", 1);
+    expect_kernels(adaptor, "STAND_IN_NO_COMPILER", 0);
+    expect_kernels(adaptor, "STAND_IN_LAUNCH_BLOCKING", 0);
+  }
+  expect_kernels("cuda", "STAND_IN_WATCHDOG", 0);
+}
+
+TEST(Devices, KeepMappedMemoryWhileAStreamIsHeld) {
+  const auto check = [] {
+    const auto device = Device::open("cuda", 3);
+    const size_t page = getpagesize();
+    const Device::Memory host(static_cast<std::byte*>(std::aligned_alloc(page, 2 * page)),
+                              std::free);
+    Device::Memory mapped = device->map_host(host, 100);
+    EXPECT_EQ(device->map_host(host, page), mapped);
+    EXPECT_THROW(device->map_host(host, 2 * page), UsageError);
+    EXPECT_THROW(device->map_host({host, host.get() + 8}, 8), UsageError);
+    Device::Handle gate = device->hold(nullptr);
+    mapped.reset();
+    EXPECT_EQ(host.use_count(), 2);
+    gate.reset();
+    device->map_host(host, 2 * page);
+    EXPECT_EQ(host.use_count(), 1);
+  };
+  EXPECT_EQ(outcome_with("cuda", check), "ok");
+  EXPECT_EQ(outcome_with("tx", [] { Device::open("tx", 0)->map_host(nullptr, 1); }),
+            "UsageError [map] Kernels on tx:0 cannot reach the host's memory. Use a device whose "
+            "adaptor has map_host.");
 }
 
 TEST(Devices, NamesAMissingRuntime) {
@@ -208,17 +259,19 @@ std::string printed_by(const std::string& command) {
   return text;
 }
 
-constexpr const char* kKernelFolder = "cd '" PLAIT_SOURCE_DIR "/src/adaptors/device' && ";
+constexpr const char* kWaitFile = " ../../adaptors/device/wait.h";
+constexpr const char* kKernelFolder = "cd '" PLAIT_SOURCE_DIR "/src/comm/device' && ";
 
 TEST(DeviceKernel, CompilesForNvidiaToExactArithmeticInRegisters) {
   const std::string nvcc = "/usr/local/cuda/bin/nvcc";
   if (!std::filesystem::exists(nvcc)) {
     GTEST_SKIP() << "There is no " << nvcc;
   }
-  const std::string code =
-      printed_by(concat(kKernelFolder, "timeout 60 ", nvcc,
-                        " -ptx -arch=sm_80 --fmad=false -x cu -include formula.h kernel.h -o -"));
-  for (const char* wanted : {".entry plait_reduce(", "div.rn.f32", "div.rn.f64"}) {
+  const std::string code = printed_by(concat(
+      kKernelFolder, "timeout 60 ", nvcc,
+      " -ptx -arch=sm_80 --fmad=false -x cu -include formula.h -include kernel.h -o -", kWaitFile));
+  for (const char* wanted : {".entry plait_reduce(", "div.rn.f32", "div.rn.f64",
+                             ".entry plait_wait(", "ld.volatile", "nanosleep"}) {
     EXPECT_TRUE(code.find(wanted) != std::string::npos) << wanted;
   }
   for (const char* unwanted : {"fma.", ".ftz", ".approx", ".local"}) {
@@ -235,7 +288,7 @@ TEST(DeviceKernel, CompilesForAmd) {
     hiprtc.bind(create, "hiprtcCreateProgram");
     hiprtc.bind(compile, "hiprtcCompileProgram");
     hiprtc.bind(measure, "hiprtcGetCodeSize");
-    const std::string text = printed_by(concat(kKernelFolder, "cat formula.h kernel.h"));
+    const std::string text = printed_by(concat(kKernelFolder, "cat formula.h kernel.h", kWaitFile));
     std::array options = {"--gpu-architecture=gfx906", "-O3", "-ffp-contract=off"};
     void* program = nullptr;
     size_t size = 0;
@@ -288,6 +341,11 @@ TEST(DevicePlugins, MayEndBeforeTheOptionalEntries) {
     EXPECT_EQ(checks_of(Device::open(kBlankPlugin, 0)), kBasics);
   };
   EXPECT_EQ(outcome_of_spoiled(cut), "ok");
+  const auto cut_later = [](plait_device_adaptor_t& table) {
+    table.head.bytes = offsetof(plait_device_adaptor_t, map_host);
+    EXPECT_TRUE(checks_of(Device::open(kBlankPlugin, 0)).ends_with("several holds, DMA-BUF"));
+  };
+  EXPECT_EQ(outcome_of_spoiled(cut_later), "ok");
 }
 
 void expect_caught(const std::string& verdict, void (*spoil)(plait_device_adaptor_t&),
@@ -313,6 +371,15 @@ TEST(DeviceConformance, CatchesWrongMemoryAndCopies) {
     table.export_dmabuf = [](void* device, void* memory, size_t bytes, int* file, uint64_t*) {
       uint64_t forgotten = 0;
       return sound_table.export_dmabuf(device, memory, bytes, file, &forgotten);
+    };
+  });
+}
+
+TEST(DeviceConformance, CatchesAWrongMapping) {
+  expect_caught("\"mapped memory\": a kernel found other memory at its address.", [](auto& table) {
+    table.map_host = [](void* device, void* memory, size_t bytes, void** address) {
+      sound_table.map_host(device, memory, bytes, address);
+      return sound_table.allocate(device, bytes, address);
     };
   });
 }

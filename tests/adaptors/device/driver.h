@@ -1,8 +1,10 @@
-// The part of shaped.c that CUDA has in its driver. A launch runs Plait's kernel, built for the
+// The part of shaped.c that CUDA has in its driver. A launch runs Plait's kernels, built for the
 // host.
 #pragma once
 
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #if defined(HAS_HEADERS) && defined(IS_cuda)
 typedef CUresult Result;
@@ -79,14 +81,24 @@ Status OWN(StreamCreateWithPriority)(Stream* stream, unsigned flags, int priorit
 
 #ifdef IS_cuda
 Result cuDeviceGetAttribute(int* value, Attribute attribute, int device) {
-  *value = attribute == 75 ? 9 : 0;
-  return (attribute == 75 || attribute == 76) && device < kDevices ? kFine : kUnsupported;
+  *value = attribute == 75 ? 9 : attribute == 17 && getenv("STAND_IN_WATCHDOG");
+  return (attribute == 17 || attribute == 75 || attribute == 76) && device < kDevices
+             ? kFine
+             : kUnsupported;
 }
 Result cuStreamWaitValue64(Stream stream, Address word, uint64_t value, unsigned flags) {
   return flags == 0 ? machine_wait_for_word(stream, pointer_to(word), value) : kUnsupported;
 }
 #else
+#ifndef HAS_HEADERS
+enum { hipDeviceMallocFinegrained = 1 };
+#endif
+void* stand_in_fine_grained;  // The last such memory.
 Status hipExtMallocWithFlags(void** memory, size_t bytes, unsigned flags) {
+  if (flags == hipDeviceMallocFinegrained) {
+    const int status = machine_allocate(memory, bytes);
+    return stand_in_fine_grained = *memory, status;
+  }
   return flags == 2 && bytes == 8 ? machine_allocate_pinned(memory, bytes) : kInvalid;
 }
 Status hipStreamWaitValue64(Stream stream, void* word, uint64_t value, unsigned flags,
@@ -99,8 +111,13 @@ static _Thread_local struct {
   unsigned x;
 } blockIdx, blockDim, threadIdx;
 
-#include "adaptors/device/formula.h"
-#include "adaptors/device/kernel.h"
+#define __nanosleep(nanoseconds) usleep(100)
+#define __threadfence_system() atomic_thread_fence(memory_order_seq_cst)
+
+#include "comm/device/formula.h"
+#include "comm/device/kernel.h"
+// It uses what those two define.
+#include "adaptors/device/wait.h"
 
 struct Grid {
   unsigned blocks, threads;
@@ -120,29 +137,68 @@ static void run_grid(void* argument) {
   free(argument);
 }
 
-/// A module, and its one function, belong to the device that loaded them.
-static char modules[kDevices];
+struct Wait {
+  const Bits* word;
+  Bits value;
+};
+
+static void run_wait(void* argument) {
+  const struct Wait* const wait = argument;
+  plait_wait(wait->word, wait->value);
+  free(argument);
+}
+
+/// How many were launched, for the tests.
+_Atomic int stand_in_waiting_kernels;
+
+static int launch_wait(Stream stream, void** arguments) {
+  const struct Wait wait = {(Bits*)machine_reach(*(void**)arguments[0], sizeof(Bits)),
+                            *(Bits*)arguments[1]};
+  ++stand_in_waiting_kernels;
+  if (wait.word && getenv("STAND_IN_LAUNCH_BLOCKING")) {
+    plait_wait(wait.word, wait.value);
+  }
+  return wait.word ? machine_call(stream, run_wait, memcpy(malloc(sizeof wait), &wait, sizeof wait))
+                   : kInvalid;
+}
+
+int launch_all_reduce(void* stream, unsigned blocks, void** arguments);
+
+/// A module, and its functions, belong to the device that loaded them.
+static const char* const kFunctions[] = {"plait_reduce", "plait_wait", "plait_all_reduce_kernel"};
+static char modules[kDevices][3];
 
 Result DRIVER(ModuleLoadData)(Module* module, const void* image) {
-  *module = (Module)&modules[machine_current()];
+  *module = (Module)modules[machine_current()];
   return memcmp(image, "\177ELF", 4) == 0 ? kFine : kInvalid;
 }
 Result DRIVER(ModuleUnload)(Module module) {
-  return module == (Module)&modules[machine_current()] ? kFine : kBadHandle;
+  return module == (Module)modules[machine_current()] ? kFine : kBadHandle;
 }
 Result DRIVER(ModuleGetFunction)(Function* function, Module module, const char* name) {
-  *function = (Function)module;
-  return strcmp(name, "plait_reduce") == 0 ? kFine : kInvalid;
+  size_t which = 0;
+  while (which < sizeof *modules && strcmp(name, kFunctions[which]) != 0) {
+    ++which;
+  }
+  *function = (Function)((char*)module + which);
+  return which < sizeof *modules ? kFine : kInvalid;
 }
 
 Result LAUNCH(Function function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
               unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
               Stream stream, void** arguments, void** extra) {
-  if (function != (Function)&modules[machine_current()] || !machine_is_own_stream(stream)) {
+  const uintptr_t which = (uintptr_t)function - (uintptr_t)modules[machine_current()];
+  if (which >= sizeof *modules || !machine_is_own_stream(stream)) {
     return kBadHandle;
   }
   int is_valid = blocks > 0 && threads > 0 && threads <= 1024 && shared_bytes == 0 && !extra &&
                  blocks_y * blocks_z * threads_y * threads_z == 1;
+  if (which == 2) {
+    return is_valid ? launch_all_reduce(stream, blocks, arguments) : kInvalid;
+  }
+  if (which == 1) {
+    return is_valid && blocks * threads == 1 ? launch_wait(stream, arguments) : kInvalid;
+  }
   struct Grid grid = {blocks, threads, .formula = *(const struct Formula*)arguments[kBuffers]};
   const struct Formula* const f = &grid.formula;
   for (int i = 0; i < kBuffers && f->count > 0; ++i) {

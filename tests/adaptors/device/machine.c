@@ -167,7 +167,8 @@ static void await_word(void* argument) {
 }
 
 int machine_wait_for_word(void* stream, const uint64_t* word, uint64_t value) {
-  return machine_is_pinned(word) && (uintptr_t)word % sizeof *word == 0
+  word = machine_is_pinned(word) ? word : (const uint64_t*)machine_reach(word, sizeof *word);
+  return word != NULL && (uintptr_t)word % sizeof *word == 0
              ? queue(stream, await_word, (struct Transfer){NULL, word, value})
              : kInvalid;
 }
@@ -205,13 +206,26 @@ int machine_query(void* handle) {
   return event->stream && event->stream->finished < event->place ? kNotReady : kFine;
 }
 
+static void await_event(void* copy) {
+  while (machine_query(copy) == kNotReady) {
+    usleep(100);
+  }
+  free(copy);
+}
+
+int machine_wait_for_event(void* stream, const void* event) {
+  return machine_call(stream, await_event,
+                      memcpy(malloc(sizeof(struct Event)), event, sizeof(struct Event)));
+}
+
 // --- Memory ---
 
-enum { kOwn, kImported, kPinned };
+/// Each block of the host's, pinned or registered, has an alias with the same contents.
+enum { kOwn, kImported, kPinned, kRegistered, kAlias };
 
 struct Block {
   struct Block* next;
-  char *start, *contents;
+  char *start, *contents, *alias;
   size_t bytes;
   int kind, device, file;
 };
@@ -239,7 +253,21 @@ static int is_on_device(struct Block block) {
 
 static char* contents_of(struct Block block, const void* memory, size_t bytes) {
   const size_t offset = (uintptr_t)memory - (uintptr_t)block.start;
-  return is_on_device(block) && bytes <= block.bytes - offset ? block.contents + offset : NULL;
+  return (is_on_device(block) || block.kind == kAlias) && bytes <= block.bytes - offset
+             ? block.contents + offset
+             : NULL;
+}
+
+static void link_block(char* start, char* contents, size_t bytes, int kind, int file) {
+  struct Block* const block = malloc(sizeof *block);
+  char* alias = NULL;
+  if (kind == kPinned || kind == kRegistered) {
+    alias = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    link_block(alias, contents, bytes, kAlias, -1);
+  }
+  LOCK_UNTIL_RETURN;
+  *block = (struct Block){blocks, start, contents, alias, bytes, kind, current, file};
+  blocks = block;
 }
 
 static int add_block(void** memory, size_t bytes, int kind, int file) {
@@ -250,11 +278,29 @@ static int add_block(void** memory, size_t bytes, int kind, int file) {
     return kNoMemory;
   }
   *memory = file < 0 ? contents : mmap(NULL, bytes, PROT_NONE, flags, file, 0);
-  struct Block* const block = malloc(sizeof *block);
-  LOCK_UNTIL_RETURN;
-  *block = (struct Block){blocks, *memory, contents, bytes, kind, current, file};
-  blocks = block;
+  link_block(*memory, contents, bytes, kind, file);
   return kFine;
+}
+
+static int unlink_block(void* memory, int kind) {
+  for (struct Block** link = &blocks; *link != NULL; link = &(*link)->next) {
+    struct Block* const block = *link;
+    if (block->start == memory && block->kind == kind) {
+      *link = block->next;
+      if (kind != kRegistered) {
+        munmap(block->start, block->bytes);
+      }
+      if (is_on_device(*block)) {
+        munmap(block->contents, block->bytes);
+        close(block->file);
+      } else if (kind != kAlias) {
+        unlink_block(block->alias, kAlias);
+      }
+      free(block);
+      return kFine;
+    }
+  }
+  return kInvalid;
 }
 
 static int remove_block(void* memory, int kind) {
@@ -264,20 +310,7 @@ static int remove_block(void* memory, int kind) {
       drain(stream);
     }
   }
-  for (struct Block** link = &blocks; *link != NULL; link = &(*link)->next) {
-    struct Block* const block = *link;
-    if (block->start == memory && block->kind == kind) {
-      *link = block->next;
-      munmap(block->start, block->bytes);
-      if (kind != kPinned) {
-        munmap(block->contents, block->bytes);
-        close(block->file);
-      }
-      free(block);
-      return kFine;
-    }
-  }
-  return kInvalid;
+  return unlink_block(memory, kind);
 }
 
 int machine_allocate(void** memory, size_t bytes) {
@@ -297,6 +330,19 @@ int machine_free(void* memory) { return remove_block(memory, kOwn); }
 int machine_free_pinned(void* memory) { return remove_block(memory, kPinned); }
 int machine_close_import(void* memory) { return remove_block(memory, kImported); }
 int machine_is_pinned(const void* memory) { return block_at(memory).kind == kPinned; }
+
+int machine_register(void* memory, size_t bytes) {
+  const int is_new = block_at(memory).kind < 0 && block_at((char*)memory + bytes - 1).kind < 0;
+  return is_new && (uintptr_t)memory % getpagesize() == 0 && bytes == whole_pages(bytes)
+             ? (link_block(memory, memory, bytes, kRegistered, -1), kFine)
+             : kInvalid;
+}
+int machine_unregister(void* memory) { return remove_block(memory, kRegistered); }
+
+int machine_map(void** address, void* memory) {
+  const struct Block block = block_at(memory);
+  return block.alias ? (*address = block.alias + ((char*)memory - block.start), kFine) : kInvalid;
+}
 
 char* machine_reach(const void* memory, size_t bytes) {
   const struct Block block = block_at(memory);

@@ -31,7 +31,12 @@ int machine_allocate_pinned(void** memory, size_t bytes);
 int machine_free(void* memory);
 int machine_free_pinned(void* memory);
 int machine_is_pinned(const void* memory);
-/// Where the host finds `bytes` of the current device's memory. Null if it has none there.
+/// Pins whole pages, none of them twice. Unregistering first waits for every stream.
+int machine_register(void* memory, size_t bytes);
+int machine_unregister(void* memory);
+/// Where kernels find pinned memory. The host cannot touch it there.
+int machine_map(void** address, void* memory);
+/// Where the host finds `bytes` that the current device can reach. Null if it has none there.
 char* machine_reach(const void* memory, size_t bytes);
 int machine_range(void** start, size_t* bytes, const void* memory);
 
@@ -55,5 +60,6 @@ int machine_create_event(void** made);
 int machine_destroy_event(void* event);
 int machine_record(void* event, void* stream);
 int machine_query(void* event);
+int machine_wait_for_event(void* stream, const void* event);
 
 #pragma GCC visibility pop

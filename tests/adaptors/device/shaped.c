@@ -77,6 +77,34 @@ Status OWN(Memcpy)(void* to, const void* from, size_t bytes, Direction kind) {
 Status OWN(EventDestroy)(Event event) { return machine_destroy_event(event); }
 Status OWN(EventRecord)(Event event, Stream stream) { return machine_record(event, stream); }
 
+#ifdef IS_cuda
+#ifndef HAS_HEADERS
+struct cudaPointerAttributes {
+  int type;
+};
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
+#endif
+Status cudaPointerGetAttributes(struct cudaPointerAttributes* attributes, const void* memory) {
+  void* start = NULL;
+  size_t bytes = 0;
+  attributes->type = machine_range(&start, &bytes, memory) == kFine ? 2 : machine_is_pinned(memory);
+  return kFine;
+}
+Status cudaStreamWaitEvent(Stream stream, Event event, unsigned flags) {
+  return flags == 0 ? machine_wait_for_event(stream, event) : kInvalid;
+}
+
+// It only remembers the stream, and captures nothing.
+static Stream captured;
+Status cudaStreamBeginCapture(Stream stream, enum cudaStreamCaptureMode mode) {
+  return captured = stream, mode == cudaStreamCaptureModeGlobal ? kFine : kUnsupported;
+}
+Status cudaStreamIsCapturing(Stream stream, enum cudaStreamCaptureStatus* status) {
+  return *status = stream != NULL && stream == captured, kFine;
+}
+#endif
+
 #ifdef IS_tx
 Status txMallocHost(void** memory, size_t bytes) { return machine_allocate_pinned(memory, bytes); }
 Status txStreamCreate(Stream* stream) { return machine_create_stream((void**)stream); }
@@ -88,7 +116,17 @@ Status txEventQuery(Event event) {
 }
 #else
 Status OWN(ALLOCATE_PINNED)(void** memory, size_t bytes, unsigned flags) {
+#ifdef IS_hip
+  flags &= ~0x40000000U;  // Coherent.
+#endif
   return flags <= 3 ? machine_allocate_pinned(memory, bytes) : kInvalid;
+}
+Status OWN(HostRegister)(void* memory, size_t bytes, unsigned flags) {
+  return flags == 2 || flags == 3 ? machine_register(memory, bytes) : kInvalid;
+}
+Status OWN(HostUnregister)(void* memory) { return machine_unregister(memory); }
+Status OWN(HostGetDevicePointer)(void** address, void* memory, unsigned flags) {
+  return flags == 0 ? machine_map(address, memory) : kInvalid;
 }
 // One without the flag would wait for the default stream, which this does not imitate.
 Status OWN(StreamCreateWithFlags)(Stream* stream, unsigned flags) {

@@ -18,7 +18,7 @@ endfunction()
 set(adaptors nccl  rccl  ixccl duccl mccl  musaccl eccl  tccl)
 set(files    nccl  rccl  nccl  nccl  mccl  mccl    eccl  tccl)
 set(prefixes nccl  nccl  nccl  nccl  mccl  mccl    eccl  tccl)
-set(versions 22700 21800 21400 21400 21600 21100   100   100)
+set(versions 22902 21800 21400 21400 21600 21100   100   100)
 set(devices  cuda  hip   cuda  cuda  maca  musa    tops  tx)
 set(runtimes cuda  hip   cuda  cuda  mc    musa    tops  tx)
 foreach(adaptor file prefix version device runtime IN ZIP_LISTS adaptors files prefixes versions
@@ -27,14 +27,14 @@ foreach(adaptor file prefix version device runtime IN ZIP_LISTS adaptors files p
   plait_add_library_stand_in(${adaptor} ${file} ${device} nccl.c PREFIX=${prefix} VERSION=${version}
                              RUNTIME=${runtime} SETTINGS="${settings}")
 endforeach()
-set_target_properties(stand_in_nccl PROPERTIES SOVERSION 2)
+set_target_properties(stand_in_nccl PROPERTIES SOVERSION 2 LINK_OPTIONS "") # Not -Bsymbolic.
 plait_add_library_stand_in(cncl cncl cnrt cncl.c)
 plait_add_library_stand_in(hccl hccl ascend hccl.c)
 plait_add_library_stand_in(xccl bkcl cuda xccl.c RUNTIME=cuda)
 
-# torch's CUDA wheels bring the header.
-find_path(PLAIT_NCCL_HEADER nccl.h HINTS ${TORCH_ROOT}/../nvidia/nccl ${PLAIT_CUDA_HEADERS}/..
-          PATH_SUFFIXES include)
+# `make test` fetches the header, with nccl_device.h beside it.
+find_path(PLAIT_NCCL_HEADER nccl.h HINTS ${PROJECT_SOURCE_DIR}/.venv/nvidia/nccl ${TORCH_ROOT}/../nvidia/nccl
+                                         ${PLAIT_CUDA_HEADERS}/.. PATH_SUFFIXES include)
 if(PLAIT_NCCL_HEADER AND PLAIT_CUDA_HEADERS)
   target_include_directories(stand_in_nccl SYSTEM PRIVATE ${PLAIT_NCCL_HEADER} ${PLAIT_CUDA_HEADERS})
   target_compile_definitions(stand_in_nccl PRIVATE HAS_HEADER)

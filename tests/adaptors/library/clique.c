@@ -62,6 +62,12 @@ static void write_journal(const char* event, int device, const char* note) {
   snprintf(journal + used, sizeof journal - used, "%s %d%s\n", event, device, note);
 }
 
+void clique_note(const char* event) {
+  int device = 0;
+  runtime_device(&device);
+  write_journal(event, device, "");
+}
+
 static int is_fault(const char* name) {
   const char* const fault = getenv("STAND_IN_FAULT");
   return fault != NULL && strcmp(fault, name) == 0;
@@ -181,9 +187,11 @@ static void exchange(Comm* comm, Transfer* transfers, size_t count) {
 }
 
 static Transfer transfer_of(Call call, int is_send, int peer, char* data) {
-  const int signature = call.kind <= kRecv ? (int)call.type
-                                           : (int)(call.type + 16 * call.kind) +
-                                                 256 * (call.reduction + 4 * call.peer);
+  const int place = kMake.place_of && call.kind == kAllReduce ? kMake.place_of(call.input) : 0;
+  const int signature =
+      call.kind <= kRecv
+          ? (int)call.type
+          : (int)(call.type + 16 * call.kind) + 256 * (call.reduction + 4 * call.peer + 32 * place);
   return (Transfer){data, call.count * width_of(call.type), 0, peer, is_send, signature, 0};
 }
 
@@ -265,6 +273,28 @@ static int launch(Work* list) {
   return failed ? kRuntimeError : kSuccess;
 }
 
+static int is_spoiled(const Comm* comm) {
+  while (is_fault("block") && !comm->is_aborted) {
+    usleep(1000);
+  }
+  return is_fault("refuse") || comm->is_aborted;
+}
+
+int clique_swap(void* handle, void* own, void* other, size_t bytes, int* rank) {
+  Comm* const comm = handle;
+  Transfer both[] = {{.data = own, .bytes = bytes, .peer = comm->rank ^ 1, .is_send = 1},
+                     {.data = other, .bytes = bytes, .peer = comm->rank ^ 1}};
+  *rank = comm->rank;
+  if (is_fault("die")) {
+    raise(SIGKILL);
+  }
+  if (is_spoiled(comm)) {
+    return kInternalError;
+  }
+  exchange(comm, both, 2);
+  return comm->is_aborted ? kInternalError : comm->error;
+}
+
 int clique_call(void* handle, void* stream, Call call) {
   Comm* const comm = handle;
   int device = 0;
@@ -276,10 +306,7 @@ int clique_call(void* handle, void* stream, Call call) {
       call.peer >= comm->ranks || (call.kind >= kReduce && (kMake.unreduced >> call.type & 1))) {
     return kBadArgument;
   }
-  while (is_fault("block") && !comm->is_aborted) {
-    usleep(1000);
-  }
-  if (is_fault("refuse") || comm->is_aborted) {
+  if (is_spoiled(comm)) {
     return kInternalError;
   }
   const size_t bytes = call.count * width_of(call.type);

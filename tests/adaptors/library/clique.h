@@ -11,7 +11,7 @@
 #define PASTE(prefix, name) prefix##name
 #define JOIN(prefix, name) PASTE(prefix, name)
 
-/// A line for each time that this process joined, left or aborted.
+/// A line for each time that this process joined, left or aborted, and for each note.
 const char* stand_in_journal(void);
 
 #pragma GCC visibility push(hidden)
@@ -38,6 +38,8 @@ typedef struct {
   unsigned unreduced;   ///< A bit for each Type that it only moves.
   int saturates;        ///< In sums and products of 8 and 16 bits.
   int has_pure_groups;  ///< Of one Kind.
+  /// If it has windows: a number below 2^16, which all ranks' inputs to an all-reduce must share.
+  int (*place_of)(const void* buffer);
 } Make;
 
 // Each stand-in defines these.
@@ -57,6 +59,9 @@ int clique_join(void* comm_pointer, const void* id, int ranks, int rank, const c
 int clique_leave(void* comm, int aborts);
 int clique_error(void* comm);
 int clique_call(void* comm, void* stream, Call call);
+/// Blocks until this `rank` and rank ^ 1 have each other's bytes.
+int clique_swap(void* comm, void* own, void* other, size_t bytes, int* rank);
+void clique_note(const char* event);
 int clique_group_start(void);
 int clique_group_end(void);
 

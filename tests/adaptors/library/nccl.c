@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "adaptors/library/nccl_calls.h"
 #include "adaptors/library/shaped_runtime.h"
@@ -26,6 +27,12 @@ typedef struct {
 } Config;
 #endif
 
+static const char* setting(const char* name) { return getenv(name) ? getenv(name) : ""; }
+
+#ifdef IS_nccl
+#include "adaptors/library/nccl_windows.h"
+#endif
+
 const Make kMake = {
     .id_bytes = sizeof(Id),
 #ifdef IS_tccl
@@ -44,19 +51,31 @@ const Make kMake = {
 #if !defined(IS_nccl) && !defined(IS_rccl)
     .saturates = 1,
 #endif
+#ifdef IS_nccl
+    .place_of = place_of,
+#endif
 };
 
 static Result submit(Handle comm, Stream stream, Call call) {
   return clique_call(comm, stream, call);
 }
 
-static const char* setting(const char* name) { return getenv(name) ? getenv(name) : ""; }
+Result OWN(CommGetAsyncError)(Handle comm, Result* error) {
+  return *error = clique_error(comm), (Result)kSuccess;
+}
 
 static Result join(Handle* comm, int ranks, const Id* id, int rank, int channels) {
   char note[128];
   snprintf(note, sizeof note, " algorithm=%s protocol=%s channels=%d", setting(SETTINGS "_ALGO"),
            setting(SETTINGS "_PROTO"), channels);
-  return clique_join((void*)comm, id, ranks, rank, note);
+  Result status = clique_join((void*)comm, id, ranks, rank, note);
+#ifdef IS_nccl
+  // As in NVIDIA's, this goes through the loader, where a preloaded library would get it.
+  if (status == (Result)kSuccess && ncclCommGetAsyncError(*comm, &status) != (Result)kSuccess) {
+    return (Result)kBadArgument;
+  }
+#endif
+  return status;
 }
 
 Result OWN(GetVersion)(int* version) { return *version = VERSION, (Result)kSuccess; }
@@ -64,10 +83,6 @@ const char* OWN(GetErrorString)(Result status) { return clique_words(status); }
 Result OWN(GetUniqueId)(Id* id) { return clique_make_id(id); }
 Result OWN(CommDestroy)(Handle comm) { return clique_leave(comm, 0); }
 Result OWN(CommAbort)(Handle comm) { return clique_leave(comm, 1); }
-
-Result OWN(CommGetAsyncError)(Handle comm, Result* error) {
-  return *error = clique_error(comm), (Result)kSuccess;
-}
 
 Result OWN(CommInitRank)(Handle* comm, int ranks, Id id, int rank) {
   return join(comm, ranks, &id, rank, 0);

@@ -1,5 +1,9 @@
+#include <future>
+#include <sstream>
+
 #include "adaptors/device/stand_ins.h"
 #include "adaptors/library/checks.h"
+#include "comm/window/window.h"
 
 namespace plait::comm {
 namespace {
@@ -73,9 +77,9 @@ TEST_P(VendorLibraries, ConformAndEmulateWhatTheyLack) {
   const Maker& own = maker(GetParam());
   const auto left = [&](int rank) {
     EXPECT_TRUE(own.journal().starts_with(concat("join ", rank + 1))) << own.journal();
-    EXPECT_TRUE(own.journal().ends_with(
-        concat(own.adaptor == "hccl" ? "abort " : "leave ", rank + 1, '\n')))
-        << own.journal();
+    EXPECT_PRED_FORMAT2(testing::IsSubstring,
+                        concat(own.adaptor == "hccl" ? "abort " : "leave ", rank + 1, '\n'),
+                        own.journal());
   };
   // Sends can only wait for each other in a circle from three ranks on.
   const bool orders_sends = own.adaptor == "eccl" || own.adaptor == "hccl";
@@ -189,6 +193,147 @@ TEST(VendorFiles, ATableOfAnotherVersionIsRefused) {
   };
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "nccl has a table of version 2, but this Plait knows",
                       outcome_of_loading("nccl", age));
+}
+
+// --- Windows ---
+
+/// The window starts with one number from each rank, which all put there and then sum in place.
+void expect_puts_and_sums(Communicator& peers, Window& window) {
+  const Device& device = *window.device();
+  const int ranks = peers.ranks();
+  const size_t bytes = ranks * sizeof(uint64_t);
+  const auto pinned = device.allocate_pinned(bytes);
+  const auto* const seen = reinterpret_cast<const uint64_t*>(pinned.get());
+  for (int peer = 0; peer < ranks; ++peer) {
+    window.run(Access::put_value(peers.rank() + 10 * peer, peer, peers.rank() * sizeof(uint64_t)));
+    window.run(Access::signal(peer, 3));
+  }
+  for (int peer = 0; peer < ranks; ++peer) {
+    window.run(Access::wait(peer, 3, 1));
+  }
+  const auto sum = [&](size_t offset) {
+    Task task = Task::all_reduce(window.data() + offset, window.data(), ranks, DataType::kUInt64,
+                                 Reduction::kSum);
+    task.on_device = true;
+    peers.run(task);
+    window.run(Access::get(pinned.get(), bytes, peers.rank(), 0));
+  };
+  const uint64_t calls = peers.library_calls();
+  sum(0);
+  EXPECT_EQ(peers.library_calls(), calls + 1);
+  for (int slot = 0; slot < ranks; ++slot) {
+    EXPECT_EQ(seen[slot], ranks * slot + 5 * ranks * (ranks - 1));
+  }
+  // The others add zeros, from another place, which a library with windows must not be given.
+  sum(peers.rank() == 0 ? 0 : 512);
+  EXPECT_EQ(peers.library_calls(), calls + (window.in_library() != nullptr ? 1 : 2));
+  EXPECT_EQ(seen[1], ranks + 5 * ranks * (ranks - 1));
+  peers.run(Task::barrier());
+}
+
+TEST(VendorWindows, TheLibraryMakesThemAndGivesThePeersThatItReaches) {
+  const Maker& own = maker("nccl");
+  const auto body = [&](Communicator& peers) {
+    const auto window = peers.open_window(5000, true);
+    ASSERT_NE(window->in_library(), nullptr);
+    int (*find_peer)(void*, size_t, int, void**) = nullptr;
+    SharedObject({own.stand_in()}, "").bind(find_peer, "ncclGetPeerDevicePointer");
+    for (int peer = 0; peer < 4; ++peer) {
+      void* address = nullptr;
+      EXPECT_EQ(find_peer(window->in_library()->handle, 0, peer, &address), 0);
+      EXPECT_EQ(window->data_of(peer), address);
+      EXPECT_EQ(address != nullptr, peer / 2 == peers.rank() / 2);
+    }
+    expect_puts_and_sums(peers, *window);
+  };
+  own.job(4, body).expect_success();
+}
+
+TEST(VendorWindows, CloseOnceAllRanksHaveLetGoAndMayOutliveTheCommunicator) {
+  const Maker& own = maker("nccl");
+  std::shared_ptr<Window> kept;
+  const auto events = [&] {
+    std::string words;
+    std::istringstream lines(own.journal());
+    for (std::string line; std::getline(lines, line);) {
+      words += line.substr(0, line.find(' ') + 1);
+    }
+    return words;
+  };
+  const auto body = [&](Communicator& peers) {
+    auto first = peers.open_window(64, true);
+    if (peers.rank() == 0) {
+      first.reset();
+    }
+    kept = peers.open_window(64, true);
+    EXPECT_EQ(events(), "join allocate register allocate register ");
+    first.reset();
+    EXPECT_EQ(peers.open_window(64, false)->in_library(), nullptr);
+    EXPECT_THROW(peers.open_window(64 + peers.rank(), true), UsageError);
+  };
+  const auto afterwards = [&](int) {
+    EXPECT_TRUE(events().ends_with("register deregister free allocate free ")) << events();
+    kept.reset();
+    EXPECT_TRUE(events().ends_with("allocate free leave free ")) << events();
+  };
+  own.job(2, body, afterwards).expect_success();
+}
+
+TEST(VendorWindows, WaitForTheirTurnOnTheDevice) {
+  const Maker& own = maker("nccl");
+  const auto body = [&](Communicator& peers) {
+    Turns::Place earlier = peers.device()->library_turns().join();
+    auto opened = std::async(std::launch::async, [&] { return peers.open_window(64, true); });
+    EXPECT_EQ(opened.wait_for(Duration(50)), std::future_status::timeout);
+    EXPECT_EQ(own.journal().find("allocate"), std::string::npos);
+    earlier.reset();
+    EXPECT_NE(opened.get()->in_library(), nullptr);
+  };
+  own.job(2, body).expect_success();
+}
+
+TEST(VendorWindows, ArePlaitsOwnIfTheLibraryHasNone) {
+  const Setting fault("STAND_IN_FAULT", "decline");
+  for (const std::string adaptor : {"nccl", "rccl", "cncl"}) {
+    const auto body = [&](Communicator& peers) {
+      testing::internal::CaptureStderr();
+      const auto window = peers.open_window(5000, true);
+      EXPECT_EQ(testing::internal::GetCapturedStderr().find(
+                    "[window] nccl makes no windows on these devices, so Plait does.") !=
+                    std::string::npos,
+                adaptor == "nccl" && peers.rank() == 0);
+      EXPECT_EQ(window->in_library(), nullptr);
+      EXPECT_NE(window->data_of(1 - peers.rank()), nullptr);
+      expect_puts_and_sums(peers, *window);
+    };
+    maker(adaptor).job(2, body).expect_success();
+  }
+}
+
+TEST(VendorWindows, ALibraryThatFailsOrHangsFailsEveryRank) {
+  const auto open_with = [](const char* fault, Duration timeout = kPatience) {
+    return maker("nccl").job(2, [&](Communicator& peers) {
+      peers.set_timeout(timeout);
+      setenv("STAND_IN_FAULT", peers.rank() == 1 ? fault : "", 1);
+      peers.open_window(64, true);
+    });
+  };
+  std::array jobs = {open_with("die"), open_with("refuse"), open_with("block", 4 * kBrief)};
+  jobs[0].expect({0}, {"PeerLost", "Lost rank 1"});
+  jobs[1].expect({0, 1}, {"ncclCommWindowRegister gave error 3 (internal error)."});
+  jobs[2].expect({0, 1}, {" for nccl to make a window. Turn on that library's own logging"});
+}
+
+TEST(VendorWindows, TheirEntriesComeTogetherOrNotAtAll) {
+  const Setting file("PLAIT_LIBRARY_FILE", maker("nccl").stand_in());
+  const auto cut_at = [](size_t bytes) {
+    return outcome_of_loading("nccl", [&] {
+      const_cast<plait_adaptor_t&>(find_adaptor(PLAIT_LIBRARY_ADAPTOR, "nccl")).bytes = bytes;
+    });
+  };
+  EXPECT_EQ(cut_at(offsetof(plait_library_adaptor_t, allocate_window)), "ok");
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "lacks the entry `close_window`",
+                      cut_at(offsetof(plait_library_adaptor_t, close_window)));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "comm/conformance/collectives.h"
 #include "comm/net/network.h"
 #include "comm/net/notices.h"
+#include "comm/window/checks.h"
 
 namespace plait::comm {
 namespace {
@@ -34,6 +35,14 @@ TEST_P(OnNetwork, CollectivesConform) {
       verbs_stand_in().drop_one_in = 0;
     }
     peers.run(Task::barrier());
+  }).expect_success();
+}
+
+TEST_P(OnNetwork, WindowsKeepTheirOrderAndBounds) {
+  on_network(GetParam(), 2, [](Communicator& peers) {
+    for (const auto check : kWindowChecks) {
+      check(peers);
+    }
   }).expect_success();
 }
 

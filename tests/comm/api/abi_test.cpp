@@ -9,6 +9,9 @@
 
 #include "plait/comm.h"
 #include "plait/device.h"
+#include "plait/kernel/handle.h"
+#include "plait/transfer.h"
+#include "plait/window.h"
 
 namespace {
 
@@ -21,12 +24,20 @@ static_assert(PLAIT_INT8 == 0 && PLAIT_UINT8 == 1 && PLAIT_INT32 == 2 && PLAIT_U
               PLAIT_FLOAT64 == 8 && PLAIT_BFLOAT16 == 9 && PLAIT_INT16 == 32 && PLAIT_BOOL == 33);
 static_assert(PLAIT_SUM == 0 && PLAIT_PRODUCT == 1 && PLAIT_MAX == 2 && PLAIT_MIN == 3 &&
               PLAIT_AVERAGE == 4 && PLAIT_AND == 32 && PLAIT_OR == 33 && PLAIT_XOR == 34);
+static_assert(PLAIT_SIGNALS == 64 && PLAIT_ALL_PEERS == -1);
+static_assert(PLAIT_MOST_PIECES == 65536 && PLAIT_LONGEST_NOTICE == 1048576);
+static_assert(sizeof(plait_key_t) == 16 && sizeof(plait_piece_t) == 48 &&
+              offsetof(plait_piece_t, bytes) == 8 && offsetof(plait_piece_t, device) == 16 &&
+              offsetof(plait_piece_t, key) == 24 && offsetof(plait_piece_t, offset) == 40);
 
 // None of the header's own typedefs, which could change unseen.
 using Comm = plait_comm*;
 using Request = plait_request*;
 using Registration = plait_registration*;
 using Device = plait_device*;
+using Engine = plait_engine*;
+using Transfer = plait_transfer*;
+using Pieces = const plait_piece_t*;
 using In = const void*;
 using Sizes = const size_t*;
 
@@ -74,6 +85,32 @@ const std::set<std::string> kFunctions = {
     PIN(plait_mem_free, int(void*)),
     PIN(plait_mem_register, int(Comm, void*, size_t, Registration*)),
     PIN(plait_mem_deregister, int(Registration)),
+    PIN(plait_window_alloc, int(Comm, size_t, void**, uint64_t*)),
+    PIN(plait_window_register, int(Comm, void*, size_t, uint64_t*)),
+    PIN(plait_window_free, int(uint64_t)),
+    PIN(plait_window_peer, int(uint64_t, int, void**)),
+    PIN(plait_window_native, int(uint64_t, void**, void**)),
+    PIN(plait_put, int(In, size_t, uint64_t, int, size_t, Request*)),
+    PIN(plait_get, int(void*, size_t, uint64_t, int, size_t, Request*)),
+    PIN(plait_put_value, int(uint64_t, uint64_t, int, size_t, Request*)),
+    PIN(plait_signal, int(uint64_t, int, int, Request*)),
+    PIN(plait_put_signal, int(In, size_t, uint64_t, int, size_t, int, Request*)),
+    PIN(plait_wait_signal, int(uint64_t, int, int, uint64_t, Request*)),
+    PIN(plait_flush, int(uint64_t, int, Request*)),
+    PIN(plait_engine_create, int(Engine*, const char*, int, int64_t)),
+    PIN(plait_engine_destroy, int(Engine)),
+    PIN(plait_engine_address, int(Engine, const char**)),
+    PIN(plait_engine_register, int(Engine, void*, size_t, Device, plait_key_t*)),
+    PIN(plait_engine_deregister, int(Engine, const plait_key_t*)),
+    PIN(plait_engine_connect, int(Engine, const char*, uint64_t*)),
+    PIN(plait_engine_disconnect, int(Engine, uint64_t)),
+    PIN(plait_engine_check, int(Engine, uint64_t)),
+    PIN(plait_engine_write, int(Engine, uint64_t, Pieces, size_t, In, size_t, Transfer*)),
+    PIN(plait_engine_read, int(Engine, uint64_t, Pieces, size_t, Transfer*)),
+    PIN(plait_engine_notify, int(Engine, uint64_t, In, size_t, Transfer*)),
+    PIN(plait_engine_receive, int(Engine, int64_t, uint64_t*, In*, size_t*)),
+    PIN(plait_transfer_test, int(Transfer, int*)),
+    PIN(plait_transfer_wait, int(Transfer)),
     PIN(plait_device_count, int(const char*, int*)),
     PIN(plait_device_open, int(Device*, const char*, int)),
     PIN(plait_device_close, int(Device)),
@@ -84,6 +121,9 @@ const std::set<std::string> kFunctions = {
     PIN(plait_comm_init_on, int(Comm*, int, const char*, int, int64_t, Device)),
     PIN(plait_comm_set_stream, int(Comm, void*)),
     PIN(plait_comm_counter, int(Comm, int, uint64_t*)),
+    PIN(plait_kernel_open, int(uint64_t, int, plait_kernel_handle*)),
+    PIN(plait_kernel_error, int(const plait_kernel_handle*)),
+    PIN(plait_kernel_close, int(plait_kernel_handle*)),
 };
 
 std::string library_path() {

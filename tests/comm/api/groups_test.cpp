@@ -6,31 +6,31 @@ namespace plait::comm {
 namespace {
 
 /// Far more than a transport buffers, so a send cannot finish before its receive begins.
-constexpr size_t kLarge = 1'000'003;
+constexpr size_t kMany = 1'000'003;
 
 TEST(CApiGroups, NestAndSpanCommunicatorsInAnyOrder) {
   on_ranks(2, [](plait_comm_t comm, int rank) {
     plait_comm_t copy = nullptr;
     EXPECT_OK(plait_comm_split(comm, 0, rank, &copy));
     const std::array<plait_comm_t, 2> comms = {comm, copy};
-    std::array<Ints, 2> sent = {ints_of(rank, kLarge), ints_of(rank + 2, kLarge)};
-    std::array<Ints, 2> received = {Ints(kLarge), Ints(kLarge)};
+    std::array<Ints, 2> sent = {ints_of(rank, kMany), ints_of(rank + 2, kMany)};
+    std::array<Ints, 2> received = {Ints(kMany), Ints(kMany)};
     std::array<int, 2> sources = {7, 7};
     std::array<int32_t, 2> sums = {rank + 1, rank + 10};
 
     EXPECT_OK(plait_group_start());
     for (const int i : {rank, 1 - rank}) {
       EXPECT_OK(plait_group_start());
-      EXPECT_OK(plait_send(sent[i].data(), kLarge, PLAIT_INT32, 1 - rank, 0, comms[i], nullptr));
+      EXPECT_OK(plait_send(sent[i].data(), kMany, PLAIT_INT32, 1 - rank, 0, comms[i], nullptr));
       EXPECT_OK(plait_all_reduce(&sums[i], &sums[i], 1, PLAIT_INT32, PLAIT_SUM, comms[i], nullptr));
-      EXPECT_OK(plait_recv_any(received[i].data(), kLarge, PLAIT_INT32, &sources[i], 0, comms[i],
+      EXPECT_OK(plait_recv_any(received[i].data(), kMany, PLAIT_INT32, &sources[i], 0, comms[i],
                                nullptr));
       EXPECT_OK(plait_group_end(nullptr));
     }
     EXPECT_OK(plait_group_end(nullptr));
 
-    EXPECT_TRUE(received[0] == ints_of(1 - rank, kLarge));
-    EXPECT_TRUE(received[1] == ints_of(3 - rank, kLarge));
+    EXPECT_TRUE(received[0] == ints_of(1 - rank, kMany));
+    EXPECT_TRUE(received[1] == ints_of(3 - rank, kMany));
     EXPECT_EQ(sources, (std::array{1 - rank, 1 - rank}));
     EXPECT_EQ(sums, (std::array{3, 21}));
     EXPECT_OK(plait_comm_destroy(copy));
@@ -102,13 +102,13 @@ TEST(CApiGroups, FinishOnOneCommunicatorWhenAnotherFails) {
     plait_comm_t alone = nullptr;
     EXPECT_OK(plait_comm_split(comm, rank, 0, &alone));
     EXPECT_OK(plait_comm_abort(alone));
-    Ints values(kLarge, 1);
+    Ints values(kMany, 1);
     EXPECT_OK(plait_group_start());
     EXPECT_OK(plait_barrier(alone, nullptr));
-    EXPECT_OK(plait_all_reduce(values.data(), values.data(), kLarge, PLAIT_INT32, PLAIT_SUM, comm,
+    EXPECT_OK(plait_all_reduce(values.data(), values.data(), kMany, PLAIT_INT32, PLAIT_SUM, comm,
                                nullptr));
     expect_error(plait_group_end(nullptr), PLAIT_ERROR_OTHER, "abort");
-    EXPECT_TRUE(values == Ints(kLarge, 2));
+    EXPECT_TRUE(values == Ints(kMany, 2));
     EXPECT_OK(plait_comm_destroy(alone));
   });
 }

@@ -59,6 +59,10 @@ def test_the_cpp_example_runs(examples):
     assert "Both ranks got the right" in output_of(examples / "overlap")
 
 
+def test_the_kernel_example_runs(examples):
+    assert "Both kernels got the right" in output_of(examples / "ring")
+
+
 def test_the_libtorch_example_trains_without_python(prefix, tmp_path):
     source = ROOT / "examples/libtorch"
     output_of("cmake", "-S", source, "-B", tmp_path, "-G", "Ninja", CMAKE_PREFIX_PATH=prefix)

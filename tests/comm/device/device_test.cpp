@@ -16,7 +16,7 @@ Task on_device(Task task) {
 
 TEST(OnDevices, RanksOfOneHostStageNothing) {
   job_of({{3, "host"}}, [](Communicator& peers) {
-    EXPECT_EQ(conform(peers).size(), 10);
+    EXPECT_EQ(conform(peers).size(), 11);
     EXPECT_EQ(peers.staged_bytes(), 0);
   }).expect_success();
 }

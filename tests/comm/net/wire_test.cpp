@@ -45,7 +45,7 @@ TEST(Wire, AHeaderIsCheckedForItsLengthAndEnumerations) {
   EXPECT_EQ(decode_header(bytes, 1001).value().call, kWideCall);
   EXPECT_FALSE(decode_header(bytes, 1000));
   EXPECT_FALSE(decode_header(bytes.substr(0, bytes.size() - 1), 1001));
-  constexpr std::array kCounts = {kCalls, kMovedTypes, kReductions};
+  constexpr std::array kCounts = {kCollectives, kMovedTypes, kReductions};
   for (size_t enumeration = 0; enumeration < kCounts.size(); ++enumeration) {
     std::string changed = bytes;
     changed[enumeration] = static_cast<char>(kCounts[enumeration]);

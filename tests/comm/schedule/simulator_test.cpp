@@ -39,11 +39,18 @@ double seconds(Algorithm algorithm, Collective collective, const Topology& topol
 std::set<Algorithm> winners(Collective collective, const Topology& topology, size_t least,
                             size_t most, const Costs& costs = {}) {
   std::set<Algorithm> found;
+  const std::vector<Algorithm> algorithms = algorithms_for(collective, topology);
+  std::vector<Verified> schedules;
+  schedules.reserve(algorithms.size());
+  for (const Algorithm algorithm : algorithms) {
+    schedules.push_back(verified(algorithm, collective, topology));
+  }
+  std::vector<double> times(algorithms.size());
   for (size_t count = least; count <= most; count *= 4) {
-    found.insert(
-        std::ranges::min(algorithms_for(collective, topology), {}, [&](Algorithm algorithm) {
-          return seconds(algorithm, collective, topology, costs, count);
-        }));
+    std::ranges::transform(schedules, times.begin(), [&](const Verified& schedule) {
+      return simulate(schedule, topology, costs, count, kFloats, kBurst);
+    });
+    found.insert(algorithms[std::ranges::min_element(times) - times.begin()]);
   }
   return found;
 }

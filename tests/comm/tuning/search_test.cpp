@@ -12,7 +12,7 @@ using Cost = std::function<double(const Call&, bool in_place, Method)>;
 /// Searches all-reduces of 4 MiB on a machine where the model always says direct, and each lap is
 /// its cost, stretched by up to `noise`.
 std::optional<Method> search(const Cost& cost, double noise = 0, unsigned seed = 0,
-                             const std::vector<int>& variants = {}) {
+                             const std::vector<int>& variants = {}, bool has_kernel = false) {
   std::mt19937 random(seed);
   std::uniform_real_distribution<double> stretch(1, 1 + noise);
   const auto race = [&](const Call& call, bool in_place, const std::vector<Method>& methods,
@@ -25,7 +25,8 @@ std::optional<Method> search(const Cost& cost, double noise = 0, unsigned seed =
     }
     return laps;
   };
-  const Track track = {{{0, 0, 0, 0, 0}}, [](const Call&) { return Method{}; }, race, variants};
+  const Track track = {
+      {{0, 0, 0, 0, 0}}, [](const Call&) { return Method{}; }, race, variants, has_kernel};
   return find_better_method(track, Collective::kAllReduce, 22);
 }
 
@@ -46,6 +47,15 @@ TEST(Search, FindsTheBestAlgorithmAndBurstThroughNoise) {
 TEST(Search, FindsTheBestVariantOfALibrary) {
   const Cost cost = [](const Call&, bool, Method method) { return method.variant == 3 ? 1 : 2; };
   EXPECT_EQ(search(cost, 0.2, 0, {0, 1, 3, 4}), Method{.variant = 3});
+}
+
+TEST(Search, FindsTheKernelsBestWhereThereIsOne) {
+  const Method best = {.algorithm = Algorithm::kTwoShot, .burst = 32 << 10, .kernel = true};
+  const Cost cost = [&](const Call&, bool, Method method) {
+    return method == best ? 1 : method.kernel ? (method.algorithm == best.algorithm ? 3 : 4) : 2;
+  };
+  EXPECT_EQ(search(cost, 0.2, 0, {}, true), best);
+  EXPECT_EQ(search(cost), std::nullopt);
 }
 
 TEST(Search, ANarrowWinIsNotEnough) {

@@ -105,6 +105,10 @@ TEST_F(TableTest, AFlawedFileIsNamedAndNeverOverwritten) {
       {with_entries(R"({"bytes": -8, "algorithm": "ring", "burst": 64})"), "bare whole number"},
       {with_entries(R"({"bytes": 8, "algorithm": "ring", "burst": 0})"), "not from 1 to"},
       {with_entries(R"({"bytes": 8, "algorithm": "rng", "burst": 64})"), "algorithm \"rng\""},
+      {with_entries(R"({"bytes": 8, "algorithm": "direct", "burst": 64, "kernel": 1})"),
+       "neither true nor false"},
+      {with_entries(R"({"bytes": 8, "algorithm": "ring", "burst": 64, "kernel": true})"),
+       "only all_reduce by direct and two_shot"},
       {with_entries(entry + ',' + entry), "two choices for all_reduce of 8 bytes"}};
   for (const auto& [text, flaw] : cases) {
     write(text);

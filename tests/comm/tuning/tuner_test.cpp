@@ -45,6 +45,27 @@ TEST_F(TunerTest, RanksAgreeAndTheTableIsSavedAndReused) {
   Job(3, expect_follows_table).expect_success();
 }
 
+TEST_F(TunerTest, TheKernelIsOpenedByATableThatNamesItAndByTuningAllReduces) {
+  constexpr Method kKernel = {.algorithm = Algorithm::kTwoShot, .burst = 4160, .kernel = true};
+  const Call call = largest_call(Collective::kAllReduce, 12);
+  Job(2, [&](Communicator& communicator) {
+    communicator.set_choices({{call.collective, 12, kKernel}});
+    EXPECT_EQ(communicator.method_for(call), communicator.modelled_method(call));
+    tune(communicator, {{call.collective}, 8, 8});
+    communicator.set_choices({{call.collective, 12, kKernel}});
+    EXPECT_EQ(communicator.method_for(call), kKernel);
+    if (communicator.rank() == 0) {
+      save_verdicts(path_, communicator.signature(), {{call.collective, 12, kKernel}});
+    }
+  }).expect_success();
+  Job(2, [&](Communicator& communicator) {
+    EXPECT_EQ(communicator.method_for(call), kKernel);
+    EXPECT_EQ(Stopwatch(communicator, Buffers::ordinary(4096)).count_wrong(call, true, {}), 0);
+  }).expect_success();
+  // Any reader of version 1 knows this name.
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, R"("algorithm": "two_shot")", contents());
+}
+
 TEST_F(TunerTest, AFailureToSaveReachesEveryRankAndHarmsNone) {
   write("a file");
   setenv("PLAIT_TUNING", (path_ / "below.json").c_str(), 1);

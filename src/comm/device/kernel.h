@@ -170,6 +170,7 @@ HELPER void store(GLOBAL char* data, int bytes, unsigned long i, Bits value) {
   }
 }
 
+#ifndef ONLY_ARITHMETIC
 typedef const GLOBAL char* Input;
 
 KERNEL void plait_reduce(Input s0, Input s1, Input s2, Input s3, Input s4, Input s5, Input s6,
@@ -194,4 +195,5 @@ KERNEL void plait_reduce(Input s0, Input s1, Input s2, Input s3, Input s4, Input
           is_wide ? total : narrow(f.format, total));
   }
 }
+#endif
 // NOLINTEND(modernize-*)

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "adaptors/device/formula.h"
 #include "base/error.h"
+#include "comm/device/formula.h"
 #include "comm/numbering.h"
 #include "comm/reduce.h"
 
