@@ -1,0 +1,1 @@
+"""`plait paddle`: PaddlePaddle's collectives on Plait. Paddle's own process imports none of it."""
