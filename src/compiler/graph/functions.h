@@ -5,6 +5,13 @@
 
 namespace plait::compiler {
 
+bool is_floating(llvm::StringRef dtype);
+/// float32 for a half type, and any other as it is.
+llvm::StringRef widened(llvm::StringRef dtype);
+
+bool is_comparison(llvm::StringRef function);
+/// `where` takes its first operand as a bool. To compute in a half type is to round the operands to
+/// it, and then to work in float32.
 bool has_function(llvm::StringRef name, size_t operands, llvm::StringRef compute);
 
 /// `operands` has one scalar for each of the map's: a tensor's element in its stored type, a size
