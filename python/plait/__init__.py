@@ -102,7 +102,7 @@ _HOMES = (
 
 def __getattr__(name: str) -> Any:
     """These need torch, which takes seconds to import, so they are imported on first use."""
-    if name in ("checkpoint", "schedules", "serving", "transfer"):
+    if name in ("checkpoint", "compiler", "schedules", "serving", "transfer"):
         return import_module(f"plait.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'plait' has no attribute {name!r}")

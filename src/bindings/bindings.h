@@ -30,5 +30,6 @@ void bind_experts(py::module_& m);
 void bind_pipeline(py::module_& m);
 void bind_optim(py::module_& m);
 void bind_checkpoint(py::module_& m);
+void bind_executor(py::module_& m);
 
 }  // namespace plait::bindings

@@ -46,6 +46,7 @@ PYBIND11_MODULE(_C, m) {
   bind_optim(m);
   bind_checkpoint(m);
   bind_transfer(m);
+  bind_executor(m);
 }
 
 }  // namespace plait::bindings

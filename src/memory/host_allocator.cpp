@@ -69,7 +69,9 @@ class HostAllocator final : public c10::Allocator {
 
 }  // namespace
 
-void reuse_host_memory() { c10::SetCPUAllocator(&HostAllocator::instance(), /*priority=*/1); }
+c10::Allocator& host_allocator() { return HostAllocator::instance(); }
+
+void reuse_host_memory() { c10::SetCPUAllocator(&host_allocator(), /*priority=*/1); }
 
 void trim_host_memory() { HostAllocator::instance().trim(); }
 

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <c10/core/Allocator.h>
+
 #include <cstddef>
 
 namespace plait::memory {
 
-/// From now on large CPU tensors come from an arena, because filling fresh pages is several times
-/// slower than filling used ones. Earlier tensors stay valid. Calling it again changes nothing.
+/// Takes large blocks from an arena, because filling fresh pages is several times slower than
+/// filling used ones.
+c10::Allocator& host_allocator();
+
+/// From now on all CPU tensors come from it. Earlier tensors stay valid. Calling it again changes
+/// nothing.
 void reuse_host_memory();
 
 /// Gives the arena's idle pages back to the system.
