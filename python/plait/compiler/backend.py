@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,11 +59,10 @@ def compile_graph(
     """A compiler for `aot_function` and `make_fx`. What it gives takes a list, and empties it."""
     name = f"{next(_numbers)}-{role}"
     translation = translate(module)
-    dump = os.environ.get("PLAIT_COMPILE_DUMP")
     options = core.CompilerOptions(
         *_machine(translation.devices, target),
         cache_folder=_kernel_cache(),
-        dump_folder=str(Path(dump, str(os.getpid()), name)) if dump else "",
+        dump_folder=os.environ.get("PLAIT_COMPILE_DUMP", ""),
     )
     executable = core.Executable(
         translation.text,
