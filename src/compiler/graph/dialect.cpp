@@ -73,6 +73,11 @@ llvm::hash_code hash_value(const Sizes& sizes) { return llvm::hash_value(text_of
 llvm::hash_code hash_value(const Layout& layout) { return hash_value(layout.sizes); }
 
 void GraphDialect::initialize() {
+  // What it lowers to.
+  for (const char* name :
+       {"affine", "arith", "func", "linalg", "math", "memref", "scf", "vector"}) {
+    getContext()->getOrLoadDialect(name);
+  }
   addTypes<StridedType, SizeType, OpaqueType>();
   addAttributes<SizesAttr>();
   addOperations<

@@ -35,6 +35,8 @@ namespace plait::compiler {
 inline constexpr llvm::StringLiteral kOrigin = "origin", kPattern = "pattern";
 /// Its number of a cluster, and then of a kernel.
 inline constexpr llvm::StringLiteral kGroup = "group";
+/// Why it is not in the kernel that makes one of its operands.
+inline constexpr llvm::StringLiteral kApart = "apart";
 
 /// Null if the module has none.
 mlir::func::FuncOp graph_of(mlir::ModuleOp module);

@@ -23,7 +23,7 @@ Combiner combiner_of(mlir::Operation* op);
 
 struct Access {
   mlir::Value buffer;
-  Size capacity;  ///< The buffer's elements, if this kernel writes it.
+  Size capacity;  ///< The elements of the buffer's tensor.
   Size offset;
   Sizes strides;  ///< One for each axis.
   /// A write that has one combines the values of the axes in which its stride is 0.
