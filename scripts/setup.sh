@@ -5,6 +5,7 @@
 #   --tools  The same, but stops once the library without torch can be built.
 #   TORCH    The torch to install. By default one already in .venv is kept.
 #   PYTHON   The interpreter of a new .venv.
+#   MLIR_ROOT  Where MLIR 22 is, if neither the system nor the active conda environment has it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -42,6 +43,7 @@ declare -A packages=(
   [ucx]='libucx-dev ucx-devel openucx'
   [verbs]='libibverbs-dev rdma-core-devel rdma-core'
   [hwloc]='libhwloc-dev hwloc-devel hwloc'
+  [mlir]='--no-install-recommends,libmlir-22-dev,mlir-22-tools,llvm-22-dev,llvm-22-tools - -'
   [python]='python3 python3 python'
 )
 
@@ -77,6 +79,37 @@ has_sanitizer() { "$compiler" -fsanitize="$1" -x c++ - -o /dev/null <<<'int main
 
 # Fedora keeps it off the PATH.
 find_mpi() { PATH=$PATH:/usr/lib64/openmpi/bin command -v mpicc; }
+
+# Looks where src/compiler/CMakeLists.txt does.
+find_mlir() {
+  local root
+  for root in ${MLIR_ROOT:+"$MLIR_ROOT"} /usr/lib/llvm-22 /usr/lib{64,}/llvm22 ${CONDA_PREFIX:+"$CONDA_PREFIX"}; do
+    if [[ -x $root/bin/mlir-tblgen && -e $root/include/mlir/IR/OpBase.td && -e $root/include/llvm/ADT ]] &&
+      compgen -G "$root/lib*/libMLIR.so.22.1"; then
+      return
+    fi
+  done
+  return 1
+}
+
+apt_offers() {
+  apt-cache show "$1" &>/dev/null && return
+  { apt-get update -qq || sudo -n apt-get update -qq; } &>/dev/null || true
+  apt-cache show "$1" &>/dev/null
+}
+
+# It takes a gigabyte, and only the fusion compiler needs it.
+check_mlir() {
+  local found
+  found=$(find_mlir) || true
+  [[ -z $found || ($found == /usr/lib/llvm-22/* && ! -x /usr/lib/llvm-22/bin/FileCheck) ]] || return 0
+  if has apt-get && apt_offers libmlir-22-dev; then
+    install_system mlir
+  else
+    say "Found no MLIR 22, so the compiler is not built and its tests will skip. Install conda-forge's" \
+      "mlir=22 and llvmdev=22, then activate that environment or name it in MLIR_ROOT."
+  fi
+}
 
 find_python() {
   local candidate
@@ -217,6 +250,7 @@ build_inputs() {
     ! has_header $header || echo $header # Each adds a plugin.
   done
   ! has_library OpenCL || echo OpenCL
+  find_mlir || true
   header_inputs
   installed \( -name 'torch-*' -o -name 'plait-*' -o -name 'pybind11-*' \) -printf '%p %T@\n'
   ls .venv/build/build.ninja 2>&1 || true
@@ -266,6 +300,7 @@ if [[ ${1:-} == --tools ]]; then
   pip_install "${build_tools[@]}" | summarise_pip
   exit
 fi
+[[ $dev == OFF ]] || check_mlir
 when_changed dependency_inputs install_dependencies
 [[ $dev == OFF ]] || when_changed header_inputs fetch_headers
 [[ $dev == OFF ]] || when_changed model_inputs fetch_model

@@ -8,6 +8,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PLAIT_TUNING"] = "off"  # The user's own table is neither read nor written.
 os.environ["PLAIT_DATA_CACHE"] = "off"
+os.environ["PLAIT_COMPILE_CACHE"] = "off"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # A thread that spins takes a core from another test.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))])

@@ -57,6 +57,7 @@ def examine() -> int:
         "Transports": native(_transports, _interfaces),
         "Topology": native(_topology),
         "Adaptors": native(_adaptors, _optional_parts),
+        "Compiler": native(_compiler),
         "Integrations": [_nccl],
         "Tuning": native(_tuning),
         "Settings": [_settings, *native(_try_settings)],
@@ -223,6 +224,14 @@ def _topology(core: Any) -> Findings:
 
 def _adaptors(core: Any) -> Findings:
     return _translated(core.examine_adaptors(_PATIENCE))
+
+
+def _compiler(core: Any) -> Findings:
+    try:
+        core.load_compiler()
+        yield Finding("MLIR", 'loads, for torch.compile(backend="plait")')
+    except UsageError as error:
+        yield Finding("MLIR", str(error).removeprefix("[load] "))
 
 
 def _nccl() -> Findings:

@@ -75,8 +75,11 @@ void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
     handle.redispatchBoxed(below, stack);
     return;
   }
-  const Ledger::Call call{schema.name(), is_costly(schema.name()),
-                          handle.hasTag(at::Tag::nondeterministic_seeded), false, inputs};
+  // What a compiled graph calls in the place of an operator goes by that operator's name.
+  const std::string name =
+      schema.name().substr(schema.name().starts_with("plait_aten::") ? std::size("plait_") - 1 : 0);
+  const Ledger::Call call{name, is_costly(name), handle.hasTag(at::Tag::nondeterministic_seeded),
+                          false, inputs};
   const Ledger::Values results = observer->ledger().run(call, [&] {
     handle.redispatchBoxed(below, stack);
     return Ledger::Values(stack->begin() + first, stack->end());

@@ -24,6 +24,7 @@ def test_a_healthy_installation(run_plait):
         r"lo +127.0.0.1/8",
         r"Topology *\n +(host +.*, as hwloc finds it|unknown +.*Install hwloc)",
         r"device adaptors +host \(\d+\)",
+        r"Compiler *\n +MLIR +(loads|Cannot load)",
         r"drop-in NCCL +/",
         r"plait +registered",
         r"tuned for +four ranks on one host \(choices: 3\)",

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from plait import UsageError
+from plait._native import core
+from plait.compiler import history
+
+
+@pytest.fixture(autouse=True, scope="session")
+def needs_compiler():
+    try:
+        core.load_compiler()
+    except UsageError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def graphs():
+    """What this test compiles, each with its `text`, `report`, `calls` and `kernels`."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    history.graphs.clear()
+    return history.graphs
