@@ -107,7 +107,7 @@ check_mlir() {
     install_system mlir
   else
     say "Found no MLIR 22, so the compiler is not built and its tests will skip. Install conda-forge's" \
-      "mlir=22 and llvmdev=22, then activate that environment or name it in MLIR_ROOT."
+      "mlir=22, then activate that environment or name it in MLIR_ROOT."
   fi
 }
 

@@ -41,8 +41,9 @@ def plait(
             lambda graph, _: compile_graph(graph, target=target, role=role)
         )
 
-    # The executor overwrites no saved tensor, so backward may run twice.
-    with aot_config.patch(donated_buffer=False):
+    # The executor overwrites no saved tensor, so backward may run twice. torch's search for
+    # common subexpressions would spend a second on importing Inductor.
+    with aot_config.patch(donated_buffer=False, cse=False):
         return aot_module_simplified(
             module,
             inputs,
