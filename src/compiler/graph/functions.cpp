@@ -218,25 +218,18 @@ mlir::Value truth_of(mlir::ImplicitLocOpBuilder& builder, mlir::Value value) {
   return function_named("ne")->emit(e);
 }
 
-/// A constant of the graph in the dtype `to`, so that no float64 reaches a kernel that has no
-/// other.
-mlir::Value constant_as(mlir::ImplicitLocOpBuilder& builder, mlir::Attribute constant,
-                        llvm::StringRef to) {
-  const auto real = dyn_cast<mlir::FloatAttr>(constant);
-  const auto whole = dyn_cast<mlir::IntegerAttr>(constant);
-  const double value = real ? real.getValueAsDouble() : static_cast<double>(whole.getInt());
-  const mlir::Type type = stored_type(builder.getContext(), to);
-  if (is_floating(to)) {
-    const double rounded = to == "float64" ? value : static_cast<float>(value);
-    return mlir::arith::ConstantOp::create(builder, builder.getFloatAttr(type, rounded));
+/// Converted here, so that no float64 reaches a kernel that has no other.
+mlir::Value constant_as(mlir::ImplicitLocOpBuilder& builder, mlir::TypedAttr constant,
+                        llvm::StringRef dtype) {
+  const mlir::Type type = stored_type(builder.getContext(), dtype);
+  constant = held_as(constant, dtype);
+  if (const auto real = dyn_cast<mlir::FloatAttr>(constant)) {
+    return mlir::arith::ConstantOp::create(builder,
+                                           builder.getFloatAttr(type, real.getValueAsDouble()));
   }
-  int64_t bits = value != 0 ? 1 : 0;
-  if (to != "bool") {
-    bits = real ? std::llrint(std::trunc(value)) : whole.getInt();
-  }
+  const llvm::APInt bits = cast<mlir::IntegerAttr>(constant).getValue();
   return mlir::arith::ConstantOp::create(
-      builder, builder.getIntegerAttr(
-                   type, llvm::APInt(64, bits, true).trunc(type.getIntOrFloatBitWidth())));
+      builder, builder.getIntegerAttr(type, bits.trunc(type.getIntOrFloatBitWidth())));
 }
 
 }  // namespace
@@ -245,6 +238,24 @@ bool is_floating(llvm::StringRef dtype) { return dtype.contains("float"); }
 
 llvm::StringRef widened(llvm::StringRef dtype) {
   return dtype == "float16" || dtype == "bfloat16" ? "float32" : dtype;
+}
+
+mlir::TypedAttr held_as(mlir::TypedAttr constant, llvm::StringRef dtype) {
+  mlir::Builder builder(constant.getContext());
+  const mlir::Type type = stored_type(constant.getContext(), dtype);
+  const auto real = dyn_cast<mlir::FloatAttr>(constant);
+  const int64_t whole =
+      real ? std::llrint(std::trunc(real.getValueAsDouble()))
+           : static_cast<int64_t>(cast<mlir::IntegerAttr>(constant).getValue().getZExtValue());
+  const double value = real ? real.getValueAsDouble() : static_cast<double>(whole);
+  if (is_floating(dtype)) {
+    const double wide = dtype == "float64" ? value : static_cast<float>(value);
+    return builder.getF64FloatAttr(builder.getFloatAttr(type, wide).getValueAsDouble());
+  }
+  if (lacks_sign(dtype)) {
+    return builder.getI64IntegerAttr(dtype == "uint8" ? whole & 0xff : value != 0 ? 1 : 0);
+  }
+  return builder.getI64IntegerAttr(llvm::SignExtend64(whole, type.getIntOrFloatBitWidth()));
 }
 
 bool is_comparison(llvm::StringRef function) {

@@ -8,6 +8,8 @@ namespace plait::compiler {
 bool is_floating(llvm::StringRef dtype);
 /// float32 for a half type, and any other as it is.
 llvm::StringRef widened(llvm::StringRef dtype);
+/// The value that a constant has once it is converted to the dtype. Constants are f64, i64 or i1.
+mlir::TypedAttr held_as(mlir::TypedAttr constant, llvm::StringRef dtype);
 
 bool is_comparison(llvm::StringRef function);
 /// `where` takes its first operand as a bool. To compute in a half type is to round the operands to
