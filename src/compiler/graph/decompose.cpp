@@ -55,7 +55,7 @@ constexpr LibraryFamily kLibraryFamilies[] = {
     {"random numbers", "aten.rand aten.bernoulli aten.normal aten.uniform aten.multinomial", false},
     {"indexing", "aten.index aten.gather. aten.scatter aten.embedding aten.nll_loss_forward.",
      false},
-    {"arithmetic on Python's numbers", "python. size.", false},
+    {"arithmetic on sizes", "size.", false},
 };
 
 const LibraryFamily* family_of(llvm::StringRef callee) {
@@ -69,25 +69,10 @@ const LibraryFamily* family_of(llvm::StringRef callee) {
   return nullptr;
 }
 
-Sizes sizes_in(mlir::Type type) {
-  if (const auto tensor = dyn_cast<StridedType>(type)) {
-    Layout layout = tensor.getLayout();
-    llvm::append_range(layout.sizes, layout.strides);
-    return layout.sizes;
-  }
-  const auto size = dyn_cast<SizeType>(type);
-  return size ? Sizes{size.getSize()} : Sizes();
-}
-
-bool has_symbol(const Sizes& sizes, llvm::function_ref<bool(int)> test) {
-  for (const Size& size : sizes) {
-    for (const auto& term : size.terms()) {
-      if (llvm::any_of(term.first, test)) {
-        return true;
-      }
-    }
-  }
-  return false;
+bool depends_on_data(const Size& size, llvm::ArrayRef<int64_t> hints) {
+  return llvm::any_of(llvm::make_first_range(size.terms()), [&](const Size::Product& product) {
+    return llvm::any_of(product, [&](int symbol) { return hints[symbol] < 0; });
+  });
 }
 
 /// Throws unless a view may have this type.
@@ -97,16 +82,15 @@ void check_placeable(mlir::Type type, mlir::Operation* call) {
     throw Inexpressible("a value that is no strided tensor");
   }
   const llvm::ArrayRef<int64_t> hints = hints_of(call);
-  Sizes sizes = sizes_in(tensor);
-  sizes.push_back(tensor.getLayout().offset);
-  if (has_symbol(sizes,
-                 [&](size_t symbol) { return symbol >= hints.size() || hints[symbol] < 0; })) {
+  const Layout layout = tensor.getLayout();
+  const auto is_unknown = [&](const Size& size) { return depends_on_data(size, hints); };
+  if (llvm::any_of(layout.sizes, is_unknown) || llvm::any_of(layout.strides, is_unknown)) {
     throw Inexpressible("a size that depends on data");
   }
   if (tensor.getDevice() != device_of(call->getParentOfType<mlir::ModuleOp>())) {
     throw Inexpressible("a tensor on " + tensor.getDevice().str());
   }
-  if (tensor.getLayout().elements().at(hints) == 0) {
+  if (layout.elements().at(hints) == 0) {
     throw Inexpressible("an empty tensor");
   }
   if (!stored_type(type.getContext(), tensor.getDtype())) {
@@ -129,16 +113,11 @@ void replace_with_views(CallOp call) {
   }
 }
 
-void replace_call(CallOp call, const llvm::DenseSet<int>& known_symbols) {
+void replace_call(CallOp call) {
   const auto rule = rules_by_callee().find(call.getCallee());
   if (rule == rules_by_callee().end()) {
     const LibraryFamily* family = family_of(call.getCallee());
     throw Inexpressible(family != nullptr ? family->reason.str() : "an operator without a rule");
-  }
-  for (const mlir::Type type : call.getResultTypes()) {
-    if (has_symbol(sizes_in(type), [&](int symbol) { return !known_symbols.contains(symbol); })) {
-      throw Inexpressible("a size that is known only once it has run");
-    }
   }
   if (rule->second == nullptr) {
     replace_with_views(call);
@@ -156,24 +135,15 @@ void replace_call(CallOp call, const llvm::DenseSet<int>& known_symbols) {
 
 void decompose_graph(mlir::ModuleOp module) {
   mlir::func::FuncOp graph = graph_of(module);
-  llvm::DenseSet<int> known_symbols;
-  const auto learn = [&](mlir::TypeRange types) {
-    for (const mlir::Type type : types) {
-      for (const Size& size : sizes_in(type)) {
-        if (const auto symbol = size.as_symbol()) {
-          known_symbols.insert(*symbol);
-        }
-      }
-    }
-  };
-  learn(graph.getArgumentTypes());
   for (CallOp call : llvm::to_vector(graph.getOps<CallOp>())) {
+    if (call.getReason()) {
+      continue;  // Its results may be what tells the value of a symbol.
+    }
     try {
-      replace_call(call, known_symbols);
+      replace_call(call);
       call.erase();
     } catch (const Inexpressible& refusal) {
-      call.setReason(call.getReason().value_or(refusal.what()));
-      learn(call.getResultTypes());
+      call.setReason(refusal.what());
     }
   }
   simplify_graph(graph);
@@ -305,8 +275,7 @@ llvm::StringRef Decomposition::text(size_t argument) const {
 Size Decomposition::integer(mlir::Attribute attribute) const {
   if (const mlir::Value value = operand(attribute)) {
     const auto type = dyn_cast<SizeType>(value.getType());
-    const llvm::ArrayRef<int64_t> hints = hints_of(call_);
-    if (type && !has_symbol({type.getSize()}, [&](int symbol) { return hints[symbol] < 0; })) {
+    if (type && !depends_on_data(type.getSize(), hints_of(call_))) {
       return type.getSize();
     }
   } else if (const auto whole = dyn_cast<mlir::IntegerAttr>(attribute)) {

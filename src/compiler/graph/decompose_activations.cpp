@@ -113,7 +113,7 @@ Term write_dropout(Decomposition& d) {
   const double kept = 1 - d.number(1);
   mlir::Builder& builder = d.builder();
   const Term mask =
-      d.call("plait.keep", x.value(), {builder.getIndexAttr(0), builder.getF64FloatAttr(kept)},
+      d.call("plait.keep", {}, {builder.getF64FloatAttr(kept)},
              StridedType::get(builder.getContext(), "bool", d.result().getLayout(), "cpu"),
              "random numbers");
   d.give(1, mask);

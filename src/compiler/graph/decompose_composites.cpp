@@ -14,9 +14,11 @@ std::pair<Term, DimSet> begin_softmax(Decomposition& d, llvm::StringRef pattern)
   if (d.name() == "_safe_softmax" && d.has(2)) {
     x = d.convert(x, d.text(2));
   }
-  // A value that a kernel computes may be rounded for one reader and not for another.
-  if (base_of(x.value()).getDefiningOp<MapOp>()) {
-    x = d.convert(x, d.compute());
+  // If it is stored for another use, one pass over it might see it rounded and another not.
+  auto maker = base_of(x.value()).getDefiningOp<MapOp>();
+  if (maker && x.type().getDtype() != d.compute() &&
+      (x.value().hasNUsesOrMore(2) || maker.getResult().hasNUsesOrMore(2))) {
+    maker.setExact(true);
   }
   return {x, d.dims(1, x.sizes().size())};
 }

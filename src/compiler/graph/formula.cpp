@@ -58,9 +58,10 @@ Term Term::apply(llvm::StringRef function, llvm::ArrayRef<Term> operands) {
   throw Inexpressible("a function of numbers alone");
 }
 
-Formula::Formula(mlir::Operation* before, llvm::StringRef origin)
+Formula::Formula(mlir::Operation* before, llvm::StringRef origin, mlir::StringAttr pattern)
     : builder_(before->getLoc(), before),
       origin_(builder_.getStringAttr(origin)),
+      pattern_(pattern),
       device_(device_of(before->getParentOfType<mlir::ModuleOp>())) {}
 
 void Formula::follow(StridedType type) {

@@ -76,8 +76,8 @@ using DimSet = uint64_t;
 /// Builds in front of one operation. Any method may throw Inexpressible.
 class Formula {
  public:
-  /// What it makes has this kOrigin.
-  Formula(mlir::Operation* before, llvm::StringRef origin);
+  /// What it makes has this kOrigin and kPattern.
+  Formula(mlir::Operation* before, llvm::StringRef origin, mlir::StringAttr pattern = {});
 
   /// The dtype that functions are computed in from now on.
   void compute_in(llvm::StringRef dtype) { compute_ = dtype; }

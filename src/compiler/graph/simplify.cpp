@@ -9,7 +9,7 @@ namespace plait::compiler {
 namespace {
 
 /// Whether more than its values may be seen: it or a view of it is returned, or goes to a call
-/// that may return it or write to it.
+/// that may return it.
 bool is_exposed(mlir::Value value) {
   return isa<StridedType>(value.getType()) &&
          llvm::any_of(value.getUsers(), [](mlir::Operation* user) {
@@ -141,22 +141,14 @@ void merge_equal_values(mlir::Block& block) {
   }
 }
 
-/// torch ends the name of an operator that writes to an argument with an underscore.
-bool writes_in_place(CallOp call) {
-  const auto [name, overload] = call.getCallee().rsplit('.');
-  return name.ends_with("_") || overload.ends_with("out");
-}
-
 }  // namespace
 
 void simplify_graph(mlir::func::FuncOp graph) {
   mlir::Block& block = graph.front();
   remove_dead_values(block);
-  if (llvm::none_of(block.getOps<CallOp>(), writes_in_place)) {
-    remove_needless_work(block);
-    remove_dead_values(block);
-    merge_equal_values(block);
-  }
+  remove_needless_work(block);
+  remove_dead_values(block);
+  merge_equal_values(block);
 }
 
 }  // namespace plait::compiler
