@@ -160,6 +160,7 @@ void FarCopy::plan() {
     scatter.takes[call.root] = blocks[rank_];
     scatter.sources[call.root] = blocks[rank_].offset;
     scatter.gives = rank_ == call.root ? blocks : scatter.gives;
+    add_stage(0);  // Only a barrier: on the root's host, the blocks land during the one before.
     plan_spread(blocks, true);
   }
 }

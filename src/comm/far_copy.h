@@ -10,7 +10,8 @@ namespace plait::comm {
 
 /// The leaf for buffers that are registered with the network. It needs all ranks to have offered
 /// beforehand, and goes in rounds. In each, a rank reads from the ranks of other hosts, and then
-/// all play an all_to_allv, which moves what stays within a host and is also their barrier.
+/// all play an all_to_allv, which moves what stays within a host and is also their barrier. That
+/// says that all have read, but not that what it moves has landed.
 ///
 /// What several ranks of a host need crosses the network once: each fills a slice of its output,
 /// and they swap those. Of a reduction, each rank reads its share of every input, and combines

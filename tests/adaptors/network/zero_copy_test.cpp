@@ -1,3 +1,5 @@
+#include <poll.h>
+
 #include "adaptors/device/stand_ins.h"
 #include "adaptors/network/networks.h"
 #include "comm/equipped.h"
@@ -76,6 +78,40 @@ TEST_P(ZeroCopyOn, EveryCallIsRightWhereverTheRanksAre) {
     const Setting links("PLAIT_INTERFACE", hosts == "0,1,2" ? "lo,lo" : "");
     on_network("shm+" + GetParam(), hosts.size() / 2 + 1, [](Communicator& peers) {
       Registered(peers).run_all();
+    }).expect_success();
+  }
+}
+
+// Holds up whichever thread first touches the page of `address`.
+void slow_down_page(void* address) {
+  static char* page = nullptr;
+  page = static_cast<char*>(address) - reinterpret_cast<uintptr_t>(address) % getpagesize();
+  struct sigaction action = {};
+  action.sa_flags = SA_RESETHAND;
+  action.sa_handler = [](int) {
+    poll(nullptr, 0, 100);
+    mprotect(page, 1, PROT_READ | PROT_WRITE);
+  };
+  ASSERT_EQ(sigaction(SIGSEGV, &action, nullptr), 0);
+  ASSERT_EQ(mprotect(page, 1, PROT_NONE), 0);
+}
+
+// The slow page is in the root's own block, or in that of its neighbour, which is the last.
+TEST_P(ZeroCopyOn, NoBlockOfABroadcastIsPassedOnBeforeItHasLanded) {
+  for (const std::string hosts : {"0,1,2", "0,1,2,0"}) {
+    const Setting clusters("PLAIT_CLUSTERS", hosts);
+    on_network("shm+" + GetParam(), hosts.size() / 2 + 1, [](Communicator& peers) {
+      const auto memory = peers.allocate(kRoom);
+      auto* const input = static_cast<int32_t*>(memory.get());
+      const std::span output(input + 2 * kPart, kPart);
+      const Values expected = values_of(0, kPart);
+      if (peers.rank() == 0) {
+        std::ranges::copy(expected, input);
+        slow_down_page(peers.ranks() == 3 ? input : input + kPart - 1);
+      }
+      peers.run(Task::broadcast(input, output.data(), kPart, kInt, 0));
+      EXPECT_TRUE(std::ranges::equal(output, expected));
+      EXPECT_EQ(peers.zero_copy_calls(), 1);
     }).expect_success();
   }
 }
