@@ -122,13 +122,16 @@ void Convoy::serve(std::span<const pollfd> polled) {
       notify("network", concat("On the ", links_[index].name, ": ", error.message()));
       is_gone_ = true;
     }
-    if (polled[2 * index + 1].revents != 0) {
+    const std::string failure = was_used ? courier_.rail(index).failure().value_or("") : "";
+    const auto is_fault = [&] {
+      return !failure.empty() && !links_[index].is_given_up && gone_at_ == Clock::time_point::max();
+    };
+    // A peer that leaves may fail its rail, and have closed the lifeline only since the poll.
+    if (polled[2 * index + 1].revents != 0 || is_fault()) {
       check_lifeline(index, now);
     }
-    if (was_used && gone_at_ == Clock::time_point::max()) {
-      if (const auto failure = courier_.rail(index).failure(); failure && !failure->empty()) {
-        give_up(index, *failure);
-      }
+    if (is_fault()) {
+      give_up(index, failure);
     }
     has_rail |= !courier_.is_abandoned(index);
   }
