@@ -221,7 +221,11 @@ install_paddle() {
   PYTHONDONTWRITEBYTECODE='' .venv/paddle/bin/python -W ignore -c 'import paddle'
 }
 
-model_inputs() { echo "${HF_HUB_CACHE:-${HF_HOME:-$HOME/.cache/huggingface}/hub}/models--${model/\//--}"/snapshots/*/*; }
+model_inputs() {
+  local files=("${HF_HUB_CACHE:-${HF_HOME:-$HOME/.cache/huggingface}/hub}/models--${model/\//--}"/snapshots/*/*)
+  echo "${files[*]}"
+  [[ ${files[*]} == */model.safetensors* ]] || date +%F-%H # A failed fetch is tried again each hour.
+}
 
 # The tests themselves stay offline.
 fetch_model() {
