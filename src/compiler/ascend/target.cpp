@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "compiler/ascend/cann.h"
 #include "compiler/ascend/tile.h"
 #include "compiler/cpu/jit.h"
@@ -99,8 +100,7 @@ class AscendTarget final : public Target {
     std::string code;
     for (auto function : kernels_of(module).getOps<mlir::func::FuncOp>()) {
       if (!options_.dump_folder.empty()) {
-        std::ofstream(options_.dump_folder + '/' + function.getName().str() + ".hivm.mlir")
-            << hivm_text_of(function);
+        dump(function);
       }
       if (!is_emulated()) {
         const std::string binary = binary_of(hivm_text_of(function), chip());
@@ -140,6 +140,15 @@ class AscendTarget final : public Target {
   }
 
  private:
+  /// The CPU also runs what vector cores cannot, so that is no error yet.
+  void dump(mlir::func::FuncOp function) const {
+    std::ofstream file(options_.dump_folder + '/' + function.getName().str() + ".hivm.mlir");
+    try {
+      file << hivm_text_of(function);
+    } catch (const Error& error) {
+      file << "// " << error.what() << '\n';
+    }
+  }
   bool is_emulated() const { return options_.device == "cpu"; }
   std::string chip() const { return options_.processor.empty() ? chip_name() : options_.processor; }
 
