@@ -1,9 +1,15 @@
+import logging
+
 import pytest
 import torch
 
 from plait import UsageError
 from plait._native import core
 from plait.compiler import history
+
+# pytest gives a handler to each logger that does not propagate, and torch then prints every graph.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").handlers.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

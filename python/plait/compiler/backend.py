@@ -57,7 +57,10 @@ def plait(
 def compile_graph(
     module: GraphModule, _inputs: object = None, *, target: str | None = None, role: str = "graph"
 ) -> Any:
-    """A compiler for `aot_function` and `make_fx`. What it gives takes a list, and empties it."""
+    """A compiler for `aot_function`. What it gives takes a list, and empties it.
+
+    It also serves `make_fx`, unless that traces with real tensors, whose offsets it forgets.
+    """
     name = f"{next(_numbers)}-{role}"
     translation = translate(module)
     options = core.CompilerOptions(

@@ -107,7 +107,7 @@ class _Translator:
             if is_arithmetic and _is_size(example):
                 return self._standing_for(example, None)
             if not is_operator or not torch._C._dispatch_has_kernel(target.name()):
-                raise Inexpressible("not being one of the dispatcher's operators")
+                return self._in_python(node, f"{_name(target)} runs in Python")
             if "val" not in node.meta and schema.returns:
                 raise Inexpressible("results that tracing did not see")
             operands: list[_Value] = []
