@@ -21,7 +21,9 @@ bool is_discontinuous(mlir::Operation* op) {
     return true;
   }
   if (auto map = dyn_cast<MapOp>(op)) {
-    return !is_floating(map.getCompute()) || is_comparison(map.getFunction()) ||
+    // A kink is a step in the gradient, but for those that only guard a composite's range.
+    const bool is_kink = llvm::is_contained({"max", "min", "abs"}, map.getFunction()) && !op->hasAttr(kPattern);
+    return is_kink || !is_floating(map.getCompute()) || is_comparison(map.getFunction()) ||
            llvm::is_contained({"floor", "ceil", "trunc", "round"}, map.getFunction());
   }
   auto reduction = dyn_cast<ReduceOp>(op);
