@@ -153,6 +153,29 @@ def test_no_code_runs_and_no_name_leaves_its_folder(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["dcp", "file.pt", "plait"]
 
 
+class Attribute:
+    def __init__(self, owner, name):
+        self.arguments = (owner, name)
+
+    def __reduce__(self):
+        return getattr, self.arguments
+
+
+def test_a_pickled_getattr_gives_only_members_of_enums(tmp_path):
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=(source := tmp_path / "dcp"))
+    index = pickle.loads((listing := source / ".metadata").read_bytes())
+
+    def convert_with(owner, name, status):
+        index.unused = Attribute(owner, name)
+        listing.write_bytes(pickle.dumps(index))
+        return convert(source, tmp_path / name, status=status)
+
+    encodings = dcp.metadata._MEM_FORMAT_ENCODING
+    for owner, name in [(encodings, "__name__"), (torch.Size, "numel"), ("text", "upper")]:
+        assert "only running its code would rebuild" in convert_with(owner, name, status=2)
+    convert_with(encodings, "TORCH_CHANNELS_LAST", status=0)
+
+
 def test_mistakes(tmp_path):
     (tmp_path / "notes.pt").write_text("notes")
     assert "is missing" in convert(tmp_path / "absent", tmp_path / "out", status=2)

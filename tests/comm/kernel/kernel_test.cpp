@@ -168,9 +168,9 @@ TEST(Kernel, ABarrierWaitsForThePutsOfAnEarlierHandle) {
 }
 
 // As a GPU leaves an order: without waking the proxy.
-void queue_put_value(const KernelRank& own, uint64_t ticket, uint64_t value) {
+void queue_put_value(const KernelRank& own, uint64_t ticket, uint64_t value, uint64_t offset = 0) {
   layout::Slot& slot = static_cast<layout::Desk*>(own.handle.desk)->slots[ticket % layout::kSlots];
-  slot.order = {layout::Call::kPutValue, 1, 0, nullptr, 0, 0, value};
+  slot.order = {layout::Call::kPutValue, 1, 0, nullptr, 0, offset, value};
   kernel::platform::store(&slot.turn, ticket + 1);
 }
 
@@ -212,6 +212,7 @@ TEST(Kernel, HostCallsFollowTheOrdersThatWereQueuedWhenTheyBecameReady) {
   }).expect_success();
 }
 
+// The queue is full, and its first order is written only once the proxy has gone to sleep again.
 TEST(Kernel, FreeingAndDestroyingDeliverTheQueue) {
   const Setting net("PLAIT_NET", "tcp");
   for (const bool destroys : {false, true}) {
@@ -219,7 +220,18 @@ TEST(Kernel, FreeingAndDestroyingDeliverTheQueue) {
       if (own.rank == 0) {
         own.open();
         EXPECT_OK(plait_barrier(own.comm, nullptr));
-        queue_put_value(own, take_tickets(own, 1), 7);
+        const uint64_t first = take_tickets(own, layout::kSlots);
+        for (uint64_t word = 1; word < layout::kSlots; ++word) {
+          queue_put_value(own, first + word, 7 + word, word * sizeof word);
+        }
+        uint32_t* const is_asleep = &static_cast<layout::Desk*>(own.handle.desk)->is_asleep;
+        kernel::platform::wake(is_asleep);
+        const auto start = Clock::now();
+        do {
+          ASSERT_LT(Clock::now() - start, kPatience / 2);
+          std::this_thread::sleep_for(Duration(1));
+        } while (std::atomic_ref(*is_asleep) == 0);
+        queue_put_value(own, first, 7);
         EXPECT_OK(destroys ? plait_comm_destroy(std::exchange(own.comm, nullptr))
                            : plait_window_free(std::exchange(own.window, 0)));
         store.await("over");
@@ -227,9 +239,11 @@ TEST(Kernel, FreeingAndDestroyingDeliverTheQueue) {
       }
       EXPECT_OK(plait_barrier(own.comm, nullptr));
       const auto start = Clock::now();
-      while (kernel::platform::load(static_cast<uint64_t*>(own.memory)) != 7) {
-        ASSERT_LT(Clock::now() - start, kPatience / 2);
-        pause_polling(start);
+      for (uint64_t word = 0; word < layout::kSlots; ++word) {
+        while (kernel::platform::load(static_cast<uint64_t*>(own.memory) + word) != 7 + word) {
+          ASSERT_LT(Clock::now() - start, kPatience / 2) << "Order " << word << " never came.";
+          pause_polling(start);
+        }
       }
       store.set("over", "");
     }).expect_success();
