@@ -229,7 +229,8 @@ class Comparison {
     plait_window_t ours = 0;
     MPI_Win theirs = MPI_WIN_NULL;
     succeed(plait_window_alloc(comm_, bytes, memory.data(), &ours));
-    MPI_Win_allocate(count, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &memory[1], &theirs);
+    MPI_Win_allocate(count, 1, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&memory[1]),
+                     &theirs);
     MPI_Win_lock_all(MPI_MODE_NOCHECK, theirs);
     uint64_t signals = 0;
     const Contender with_plait = [&](size_t calls) {

@@ -214,7 +214,7 @@ std::optional<TensorWindow::Work> TensorWindow::submit(comm::Access access,
   while (!in_use_.empty() && in_use_.front().first->is_done()) {
     released.splice(released.end(), in_use_, in_use_.begin());
   }
-  const Work work{peers_, own->start(access, follow_stream())};
+  Work work{peers_, own->start(access, follow_stream())};
   if (is_async) {
     in_use_.emplace_back(work.request, buffer.storage());
     return work;

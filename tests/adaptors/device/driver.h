@@ -111,8 +111,10 @@ static _Thread_local struct {
   unsigned x;
 } blockIdx, blockDim, threadIdx;
 
+// NOLINTBEGIN(bugprone-reserved-identifier): the kernels call them by these names.
 #define __nanosleep(nanoseconds) usleep(100)
 #define __threadfence_system() atomic_thread_fence(memory_order_seq_cst)
+// NOLINTEND(bugprone-reserved-identifier)
 
 #include "comm/device/formula.h"
 #include "comm/device/kernel.h"

@@ -45,7 +45,7 @@ std::unique_ptr<KeyValueStore> meet_by_id(SharedStore& shared, const Group& grou
   return open_store(shared.await("id"), group, kPatience);
 }
 
-std::vector<int64_t> values_of(int rank, size_t count) {
+std::vector<int64_t> wide_values_of(int rank, size_t count) {
   std::vector<int64_t> values(count);
   std::iota(values.begin(), values.end(), int64_t{rank + 1} << 32);
   return values;
@@ -53,7 +53,7 @@ std::vector<int64_t> values_of(int rank, size_t count) {
 
 void check_all_reduce(Communicator& communicator, size_t count) {
   const int64_t ranks = communicator.ranks();
-  auto values = values_of(communicator.rank(), count);
+  auto values = wide_values_of(communicator.rank(), count);
   communicator.run(
       Task::all_reduce(values.data(), values.data(), count, DataType::kInt64, Reduction::kSum));
   size_t wrong = 0;
@@ -67,10 +67,10 @@ void check_movements(Communicator& communicator, size_t count) {
   constexpr DataType kType = DataType::kInt64;
   const int rank = communicator.rank();
   const int ranks = communicator.ranks();
-  const auto own = values_of(rank, count * ranks);
+  const auto own = wide_values_of(rank, count * ranks);
   std::vector<int64_t> output(count * ranks);
   const auto expect_part = [&](int part, int author, size_t offset) {
-    const auto expected = values_of(author, offset + count);
+    const auto expected = wide_values_of(author, offset + count);
     EXPECT_TRUE(std::equal(expected.begin() + offset, expected.end(), &output[part * count]))
         << "part " << part << " of " << count;
   };
@@ -229,9 +229,9 @@ void check_uneven_exchange(Communicator& peers) {
   for (int peer = 0; peer < peers.ranks(); ++peer) {
     sent.push_back({.offset = 0, .count = 3001UL * peer});
     received.push_back({.offset = expected.size(), .count = 3001UL * peers.rank()});
-    std::ranges::copy(values_of(peer, received.back().count), std::back_inserter(expected));
+    std::ranges::copy(wide_values_of(peer, received.back().count), std::back_inserter(expected));
   }
-  const auto input = values_of(peers.rank(), sent.back().count);
+  const auto input = wide_values_of(peers.rank(), sent.back().count);
   std::vector<int64_t> output(expected.size());
   peers.run(Task::all_to_allv(input.data(), sent, output.data(), received, DataType::kInt64));
   EXPECT_TRUE(output == expected);
