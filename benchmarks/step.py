@@ -167,7 +167,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace, precision: str
     }
     (path := output / "recipe.json").write_text(json.dumps(recipe))
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    if name == "Plait":
+    if name != "PyTorch":
         command = ["-m", "plait", "train", path, "--nproc", options.ranks, *options.overrides]
     else:
         command = [Path(__file__).with_name("step_torch.py"), path, options.ranks]

@@ -19,6 +19,7 @@ from plait.mesh import native_mesh
 from plait.models import fused
 from plait.models.activations import Activations
 from plait.models.changes import change
+from plait.models.compiled import Compilation
 from plait.models.context_plan import ContextPlan
 from plait.models.export import check_replaceable, export
 from plait.models.flops import Flops, gemm_flops
@@ -51,6 +52,8 @@ def train(recipe: Recipe, job: Job, is_trial: bool = False) -> RunState:
         transformers.logging.disable_progress_bar()
     dtype = _choose_dtype(recipe, job)
     with job.phase("opening the model"):
+        if recipe.train.compile:
+            core.load_compiler()
         if job.rank == 0:
             check_replaceable(recipe.output / "model")
         source = open_source(recipe.model)
@@ -116,14 +119,17 @@ def train(recipe: Recipe, job: Job, is_trial: bool = False) -> RunState:
         )
         path = _describe_path(recipe, job, loss, obstacle) + context.lines + mixture.lines
         path += [each.summary for each in (stages, sharing) if each]
+        splits_backward = bool(stages and stages.splits_backward)
+        compilation = Compilation(recipe, sharded, loss, mixture, splits_backward)
         activations = Activations(recipe, sharded, swap_folder)
         core.trim_host_memory()
 
         with job.phase("opening the output"):
             report.steps_done = state.step
             stack.enter_context(report)
+            stack.enter_context(compilation.reporting(report))
             stack.enter_context(preemption.listening())
-        lines = [heading, *path, *changes.lines, *groups, *activations.lines]
+        lines = [heading, *path, *changes.lines, *compilation.lines, *groups, *activations.lines]
         report.note("\n".join(lines + ([] if is_trial else data.summary())))
         for warning in data.warnings:
             report.warn(warning)

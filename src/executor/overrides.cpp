@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include "executor/attention.h"
 #include "executor/products.h"
 
 namespace plait::executor {
@@ -15,6 +16,8 @@ TORCH_LIBRARY(plait_aten, library) {
   add("mm", &fastest_mm);
   add("addmm", &fastest_addmm);
   add("bmm", &fastest_bmm);
+  add("_scaled_dot_product_flash_attention_for_cpu", &fastest_attention);
+  add("_scaled_dot_product_flash_attention_for_cpu_backward", &fastest_attention_backward);
 }
 
 c10::OperatorHandle override_of(const c10::OperatorHandle& stock) {

@@ -123,15 +123,8 @@ def test_mistakes_in_overrides(override, message):
     assert text.startswith(f"override {override}: ") and text.endswith(message)
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
-        "train.compile=true",
-        "parallel=auto",
-    ],
-)
-def test_absent_features_are_refused(override):
-    assert "is not available in this version. Leave it out" in refusal(LEAST, override)
+def test_an_absent_feature_is_refused():
+    assert "is not available in this version. Leave it out" in refusal(LEAST, "parallel=auto")
 
 
 def test_lora_is_on_once_it_is_named():

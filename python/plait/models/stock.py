@@ -16,11 +16,15 @@ from plait.models.context_plan import ContextPlan
 from plait.models.mixture import Mixture
 from plait.models.passes import Passes
 from plait.models.sharding import ShardedModel
-from plait.models.stock_tensor import split_stock_modules
+from plait.models.stock_tensor import OwnRandomness, split_stock_modules
 from plait.models.tensor_plan import TensorPlan
 from plait.recipe import Recipe
 
 _EARLY, _LATE = slice(0, 4), slice(4, 8)
+
+
+def _summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return cross_entropy(logits.float(), targets, reduction="sum")
 
 
 class StockLoss:
@@ -43,18 +47,20 @@ class StockLoss:
         summed: SummedLoss | None,
     ) -> None:
         self._passes, self._mixture, self._images = passes, mixture, images
-        self._summed = summed or partial(cross_entropy, reduction="sum")
+        self.summed: SummedLoss = summed or _summed_cross_entropy
         self._sharded, self._model, self._copies = sharded, sharded.model, plan.team.size
-        split_stock_modules(plan, sharded.device)
+        split_stock_modules(plan, randomness := OwnRandomness(sharded.device, plan.team.rank))
         self._context, self.shares_rows = context, True
         vocabulary = self._model.get_input_embeddings().num_embeddings
         self._probe = (torch.arange(_LATE.stop) + vocabulary // 2).remainder(vocabulary)[None]
-        self._check(plan)
+        with randomness.if_drawn():
+            self._check(plan)
         if not context.has_attention:
             self.shares_rows = recipe.data.packing and self._keeps_documents_apart()
 
     def _check(self, plan: TensorPlan) -> None:
         """That it runs, and is causal. Plait's attention is."""
+        self._model.train()
         try:
             if self._context.has_attention:
                 with torch.no_grad():
@@ -80,7 +86,7 @@ class StockLoss:
         run = self._logits_of_slice if self._context.has_attention else self._logits_of_rows
         logits, targets = run(micro_batch)
         targets = core.upload(targets, logits.device).flatten()
-        return self._summed(logits.flatten(0, 1), targets) * (scale / self._copies)
+        return self.summed(logits.flatten(0, 1), targets) * (scale / self._copies)
 
     def last_logits(self, micro_batch: Any) -> Tensor:
         """Of each document."""
@@ -123,7 +129,7 @@ class StockLoss:
         moved = {name: core.upload(each, self._sharded.device) for name, each in inputs.items()}
         # The model's own auxiliary loss would miss the logits of routers that no longer run.
         quiet = {"output_router_logits": False} if self._mixture.blocks else {}
-        return self._model(**moved, **others or {}, use_cache=False, **quiet).logits.float()
+        return self._model(**moved, **others or {}, use_cache=False, **quiet).logits
 
     def _keeps_documents_apart(self) -> bool:
         # A short probe cannot see chunks, nor a scale that grows with the offset in the row.
@@ -160,7 +166,8 @@ class StockLoss:
             return output + nudge
 
         def forward() -> Tensor:
-            return self._logits(input_ids=self._probe, **inputs)[:, target].logsumexp(-1).sum()
+            logits = self._logits(input_ids=self._probe, **inputs)
+            return logits[:, target].float().logsumexp(-1).sum()
 
         self._model.train()
         with self._model.get_input_embeddings().register_forward_hook(watch):
@@ -174,4 +181,4 @@ class StockLoss:
         self._model.eval()
         results = self._passes.evaluate([partial(self._logits, **inputs)])
         self._passes.discard()
-        return [logits - logits.mean(-1, keepdim=True) for logits in results]
+        return [x - x.mean(-1, keepdim=True) for x in map(Tensor.float, results)]

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from plait._native import core
 from plait.context import SplitSequence, options_of
 from plait.errors import UsageError, gist
+from plait.models.graph_breaks import eagerly
 from plait.models.shrinking import shrunken
 from plait.models.vision import has_vision
 
@@ -30,6 +31,7 @@ def take_over_attention(model: Any, remedy: str) -> None:
     model.set_attn_implementation(_NAME)
 
 
+@eagerly
 def _attend(
     _module: Any,
     query: Tensor,

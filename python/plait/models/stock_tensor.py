@@ -3,6 +3,8 @@
 Between its regions every rank has the same activations, and its loss counts for an equal part.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from plait.models.graph_breaks import eagerly
 from plait.models.lora import with_update
 from plait.models.tensor_plan import Region, TensorPlan
 
 
-def split_stock_modules(plan: TensorPlan, device: torch.device) -> None:
-    randomness = _OwnRandomness(device, plan.team.rank)
+def split_stock_modules(plan: TensorPlan, randomness: "OwnRandomness") -> None:
     for region in plan.regions.values():
         if region.heads is not None and hasattr(region.module, "num_key_value_groups"):
             keys = len(region.heads.key_of_query) or region.heads.keys.size
@@ -45,6 +47,7 @@ def _project_shared_keys(region: Region, name: str, hidden: Tensor) -> Tensor:
     return region.pair_with_queries(keys).flatten(-2)
 
 
+@eagerly
 def _gather(plan: TensorPlan, layer: Any, _inputs: object, share: Tensor) -> Tensor:
     sizes = [plan.share_of(layer.out_features, rank).size for rank in range(plan.team.size)]
     return plan.team.all_gather(share, share.dim() - 1, sizes)
@@ -54,8 +57,13 @@ def _sum_rows(layer: Any, plan: TensorPlan, splits_input: bool, hidden: Tensor) 
     if splits_input:
         share = plan.share_of(layer.in_features)
         hidden = hidden.narrow(-1, share.offset, share.size)
-    total = plan.team.all_reduce(with_update(layer, hidden, linear(hidden, layer.weight)))
+    total = _all_reduce(plan, with_update(layer, hidden, linear(hidden, layer.weight)))
     return total if layer.bias is None else total + layer.bias
+
+
+@eagerly
+def _all_reduce(plan: TensorPlan, term: Tensor) -> Tensor:
+    return plan.team.all_reduce(term)
 
 
 def _split_embedding(plan: TensorPlan) -> None:
@@ -74,7 +82,7 @@ def _split_embedding(plan: TensorPlan) -> None:
     table.forward = forward
 
 
-class _OwnRandomness:
+class OwnRandomness:
     """Dropout agrees across the team, except between a region's columns and its rows."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
@@ -82,17 +90,33 @@ class _OwnRandomness:
         self._generator = (
             torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
-        self._rank = rank
+        self._rank, self._is_needed = rank, False
         self._shared: Tensor | None = None
 
+    @contextmanager
+    def if_drawn(self) -> Iterator[None]:
+        """Around a first pass. Unless that draws a number, the hooks never act, and so never end a
+        compiled graph."""
+        before = self._generator.get_state()
+        yield
+        self._is_needed = not self._generator.get_state().equal(before)
+
     def begin(self, *_: object) -> None:
-        """The seed follows from the shared state alone, so recomputation finds it again."""
-        if self._shared is None:
-            seed = int(torch.randint(2**62, (), device="cpu")) + self._rank
-            self._shared = self._generator.get_state()
-            self._generator.manual_seed(seed)
+        if self._is_needed and self._shared is None:
+            self._diverge()
 
     def end(self, *_: object) -> None:
         if self._shared is not None:
-            self._generator.set_state(self._shared)
-            self._shared = None
+            self._rejoin(self._shared)
+
+    @eagerly
+    def _diverge(self) -> None:
+        """The seed follows from the shared state alone, so recomputation finds it again."""
+        seed = int(torch.randint(2**62, (), device="cpu")) + self._rank
+        self._shared = self._generator.get_state()
+        self._generator.manual_seed(seed)
+
+    @eagerly
+    def _rejoin(self, shared: Tensor) -> None:
+        self._generator.set_state(shared)
+        self._shared = None

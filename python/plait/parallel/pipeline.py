@@ -121,9 +121,9 @@ def native_pipeline(
 @contextmanager
 def postponable(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Lets stock Linear layers put off their weights' gradients, unless a hook awaits those."""
-    layers = [layer for module in modules for layer in _plain_linears(module)]
+    layers = [layer for module in modules for layer in plain_linears(module)]
     for layer in layers:
-        layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
+        layer.forward = partial(postponing_forward, layer)  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -136,7 +136,7 @@ def _is_sharded(module: nn.Module) -> bool:
     return any(x.__name__ in ("FSDPModule", "FullyShardedDataParallel") for x in type(module).mro())
 
 
-def _plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
+def plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
     if _is_sharded(module):
         return
     if type(module) is nn.Linear and "forward" not in vars(module):
@@ -144,10 +144,10 @@ def _plain_linears(module: nn.Module) -> Iterator[nn.Linear]:
         if not (weight._backward_hooks or weight._post_accumulate_grad_hooks):
             yield module
     for child in module.children():
-        yield from _plain_linears(child)
+        yield from plain_linears(child)
 
 
-def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+def postponing_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight = layer.weight
     if (
         torch.is_autocast_enabled(input.device.type)

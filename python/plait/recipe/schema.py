@@ -20,7 +20,6 @@ from plait.errors import UsageError
 from plait.recipe.values import (
     Beta,
     Count,
-    Off,
     PathText,
     Patterns,
     Shares,
@@ -184,7 +183,8 @@ class Train(Section):
     timeout: float = Field(default=600.0, ge=1, le=1_000_000)
     """Seconds to wait for a silent rank. One that is still downloading, tokenising or saving
     extends it."""
-    compile: Off = False
+    compile: bool = False
+    """Compiles the stock modules' layers, head and loss."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

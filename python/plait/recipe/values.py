@@ -4,32 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-    ValidationError,
-    WrapValidator,
-)
-
-from plait.recipe.syntax import shown
-
-
-def _only(harmless: object) -> WrapValidator:
-    """Marks the key of a feature that this version lacks."""
-
-    def check(value: Any, parse: Any) -> object:
-        try:
-            if parse(value) == harmless:
-                return harmless
-        except ValidationError:
-            pass
-        remedy = f"Leave it out or set it to {shown(harmless)}"
-        raise ValueError(f"is not available in this version. {remedy}")
-
-    return WrapValidator(check)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 
 def as_path(value: object) -> str:
@@ -54,7 +29,6 @@ def listed(value: object) -> object:
 PathText = Annotated[str, BeforeValidator(as_path)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Off = Annotated[bool, _only(False)]
 Patterns = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=list[str] | str)]
 
 

@@ -106,6 +106,13 @@ class Reporter:
             except OSError as error:
                 self.warn(f"cannot write {path}: {error.strerror}.")
 
+    def leave(self, path: Path, text: str) -> None:
+        try:
+            if self._acts:
+                path.write_text(text)
+        except OSError as error:
+            self.warn(f"cannot write {path}: {error.strerror}.")
+
     def note(self, text: str) -> None:
         if self._acts:
             self._console.print(text, soft_wrap=True)

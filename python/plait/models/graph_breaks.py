@@ -1,0 +1,78 @@
+"""What stays outside compiled graphs, and which sizes those must not count on."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from plait.errors import UsageError
+from plait.models.shrinking import shrunken
+
+# Linear attention takes 64 tokens at a time.
+_LENGTHS = 2, 70
+
+
+def mark_tokens(tree: object) -> None:
+    """Every size may change from pass to pass, but for the features of [rows, tokens, features]."""
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            has_features = leaf.is_floating_point() and leaf.dim() < 4
+            torch._dynamo.maybe_mark_dynamic(leaf, [*range(leaf.dim() - has_features)])
+
+
+def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph ends before it, and the next takes any number of tokens from it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        mark_tokens(result := function(*args, **kwargs))
+        return result
+
+    return torch.compiler.disable(call)
+
+
+@torch.no_grad()
+def looping_classes(config: Any, seq_len: int) -> set[type]:
+    """The modules that run more operators on more tokens, as a shrunken copy shows. Each length
+    would unroll into a graph of its own."""
+    with torch.random.fork_rng(devices=[]):
+        try:
+            small = shrunken(config, keeps_layers=False).eval()
+        except UsageError:
+            return set()
+        few, many = (_Calls.in_pass(small, min(tokens, seq_len)) for tokens in _LENGTHS)
+    return {type(module) for module in many if many[module] > few[module]}
+
+
+class _Calls(TorchFunctionMode):
+    """Counts each operator for the innermost module that is running."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._running = [model]
+        self._counts: Counter[nn.Module] = Counter()
+
+    @classmethod
+    def in_pass(cls, model: nn.Module, tokens: int) -> Counter[nn.Module]:
+        with cls(model) as calls, ExitStack() as hooks:
+            for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(calls._begin))
+                hooks.enter_context(module.register_forward_hook(calls._end))
+            model(torch.arange(3, 3 + tokens)[None], use_cache=False)
+        return calls._counts
+
+    def __torch_function__(
+        self, function: Any, _types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self._counts[self._running[-1]] += 1
+        return function(*args, **kwargs or {})
+
+    def _begin(self, module: nn.Module, *_: object) -> None:
+        self._running.append(module)
+
+    def _end(self, *_: object) -> None:
+        self._running.pop()
