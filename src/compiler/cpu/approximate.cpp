@@ -123,9 +123,10 @@ class Expansion {
     const mlir::Value above = of<mlir::arith::MulFOp>(
         x, polynomial(square, {2.290506586e-4F, 3.408291011e-3F, 5.095569506e-2F, 1.852083224e-1F,
                                1.128379144F}));
-    return of<mlir::arith::DivFOp>(
+    const mlir::Value ratio = of<mlir::arith::DivFOp>(
         above, polynomial(square, {-1.179160295e-7F, 2.354796647e-5F, 1.017962528e-3F,
                                    1.407047017e-2F, 1.109850518e-1F, 4.974692511e-1F, 1}));
+    return clamp(ratio, -1, 1);
   }
 
   mlir::Value from_bfloat16(mlir::Value x) {

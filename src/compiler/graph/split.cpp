@@ -21,7 +21,16 @@ struct Price {
 };
 
 /// Whether all fuse into one loop, which threads can share however few rows it has.
-bool is_one_loop(const std::vector<Nest>& nests) {
+bool is_one_loop(std::vector<Nest> nests) {
+  std::optional<Sizes> axes = nests[0].sizes;
+  for (const Nest& nest : nests) {
+    if (axes = common_axes(*axes, nest.sizes); !axes) {
+      return false;
+    }
+  }
+  for (Nest& nest : nests) {
+    cut(nest, *axes);
+  }
   for (const Nest& nest : nests) {
     for (const Access& read : nest.reads) {
       for (const Nest& earlier : nests) {
@@ -32,7 +41,7 @@ bool is_one_loop(const std::vector<Nest>& nests) {
       }
     }
   }
-  return llvm::all_of(nests, [&](const Nest& nest) { return nest.sizes == nests[0].sizes; });
+  return true;
 }
 
 Price price_of(const Groups::Members& members) {
