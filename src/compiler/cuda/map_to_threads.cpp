@@ -16,7 +16,7 @@ namespace {
 namespace gpu = mlir::gpu;
 
 /// Of the 48 KiB that any GPU gives a block. Reductions take up to 12 more.
-constexpr int64_t kSharedForTemporaries = 32 << 10;
+constexpr int64_t kSharedForTemporaries = 35 << 10;
 
 int64_t bytes_of(Value buffer) { return element_of(buffer).getIntOrFloatBitWidth() / 8; }
 

@@ -1,5 +1,7 @@
 // Lowers the device module through NVVM to PTX, with LLVM's own back end.
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/ADT/StringSwitch.h>
+#include <llvm/IR/Intrinsics.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/MC/MCSubtargetInfo.h>
@@ -70,6 +72,30 @@ void pass_addresses(mlir::gpu::GPUFuncOp function) {
       mlir::FunctionType::get(function.getContext(), mlir::ValueRange(arguments).getTypes(), {}));
 }
 
+/// The conversion to NVVM calls libdevice even for what is one instruction.
+void replace_libdevice(llvm::Module& code) {
+  namespace intrinsic = llvm::Intrinsic;
+  for (llvm::Function& function : llvm::make_early_inc_range(code)) {
+    if (!function.isDeclaration() || function.isIntrinsic()) {
+      continue;
+    }
+    const auto instruction = llvm::StringSwitch<intrinsic::ID>(function.getName().rtrim('f'))
+                                 .Case("__nv_sqrt", intrinsic::sqrt)
+                                 .Case("__nv_fabs", intrinsic::fabs)
+                                 .Case("__nv_floor", intrinsic::floor)
+                                 .Case("__nv_ceil", intrinsic::ceil)
+                                 .Case("__nv_rint", intrinsic::roundeven)
+                                 .Case("__nv_fma", intrinsic::fma)
+                                 .Default(intrinsic::not_intrinsic);
+    if (instruction == intrinsic::not_intrinsic) {
+      fail("compile", "A GPU kernel needs ", function.getName().str(), ". Please report it.");
+    }
+    function.replaceAllUsesWith(
+        intrinsic::getOrInsertDeclaration(&code, instruction, {function.getReturnType()}));
+    function.eraseFromParent();
+  }
+}
+
 void print_ptx(mlir::ModuleOp module) { llvm::outs() << ptx_of(module, "sm_90"); }
 
 const RegisteredPass kPrintPtx("print-ptx", "Prints the PTX of mapped kernels, for sm_90",
@@ -85,11 +111,10 @@ std::string ptx_of(mlir::ModuleOp module, const std::string& processor) {
   run_passes(*kernels, "plait-approximate");
   auto device = kernels->lookupSymbol<mlir::gpu::GPUModuleOp>(kDeviceModule);
   device.walk(pass_addresses);
-  // What is left of `math` must become LLVM's before the NVVM conversion makes it libdevice's.
   run_passes(*kernels,
-             "gpu.module(convert-scf-to-cf,convert-math-to-llvm,convert-arith-to-llvm,"
+             "gpu.module(convert-scf-to-cf,convert-arith-to-llvm,"
              "convert-gpu-to-nvvm{index-bitwidth=64 use-bare-ptr-memref-call-conv},"
-             "reconcile-unrealized-casts)");
+             "convert-math-to-llvm,reconcile-unrealized-casts)");
 
   mlir::registerGPUDialectTranslation(*module.getContext());
   mlir::registerNVVMDialectTranslation(*module.getContext());
@@ -98,6 +123,7 @@ std::string ptx_of(mlir::ModuleOp module, const std::string& processor) {
   if (!code) {
     fail("compile", "A GPU kernel has an operation that NVVM lacks. Please report it.");
   }
+  replace_libdevice(*code);
   code->setTargetTriple(machine->getTargetTriple());
   code->setDataLayout(machine->createDataLayout());
 
