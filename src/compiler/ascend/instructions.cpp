@@ -106,6 +106,11 @@ class Rewriter {
   Value widened(Value x, Type to, bool is_unsigned) {
     const Type from = x.getType(), word = builder_.getI32Type(), half = builder_.getF16Type();
     const bool to_real = !to.isInteger();
+    if ((to.isF16() || to.isBF16()) && (is_unsigned || !from.isInteger(8) || to != half)) {
+      const Type single = builder_.getF32Type();
+      return make<arith::TruncFOp>(
+          to, is_unsigned ? make<arith::UIToFPOp>(single, x) : make<arith::SIToFPOp>(single, x));
+    }
     if (from.isInteger(1) && (to.isF32() || !to_real)) {
       const Value chosen = make<arith::SelectOp>(x, real(is_unsigned ? 1 : -1), real(0));
       return to_real ? chosen
