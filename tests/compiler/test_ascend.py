@@ -239,7 +239,7 @@ def test_a_failing_compiler_is_reported(script, message, install):
 
 def test_a_missing_compiler_is_reported(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(PlaitError, match="bishengir-compile is not on PATH. Install Huawei's CANN"):
+    with pytest.raises(PlaitError, match=r"bishengir-compile is not on PATH\. Install"):
         for_device()
 
 
