@@ -14,6 +14,7 @@ from plait.compiler.arguments import constant_text, in_schema_order, quoted
 from plait.compiler.sizes import Expression, Inexpressible, Symbols
 
 _OPAQUE = "!graph.opaque"
+_BOXED = (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _QUERIES = {"aten::sym_size", "aten::sym_stride", "aten::sym_numel", "aten::sym_storage_offset"}
 
 
@@ -110,6 +111,8 @@ class _Translator:
                 return self._in_python(node, f"{_name(target)} runs in Python")
             if "val" not in node.meta and schema.returns:
                 raise Inexpressible("results that tracing did not see")
+            if not all(each is None or isinstance(each, _BOXED) for each in _leaves(example)):
+                raise Inexpressible("a result that is neither a tensor nor a number")
             operands: list[_Value] = []
             arguments = self._argument(in_schema_order(node), operands)
         except Inexpressible as error:
@@ -127,7 +130,7 @@ class _Translator:
             return constant_text(known)
         if isinstance(known, _Value) and known.type == _OPAQUE:
             example = argument.meta.get("val") if isinstance(argument, Node) else None
-            if not isinstance(example, torch.Tensor | torch.SymFloat | torch.SymBool | float):
+            if not isinstance(example, _BOXED):
                 raise Inexpressible(f"an operand of type {type(example).__name__}")
         operands.append(self._operand(known))
         return f"{len(operands) - 1} : index"
