@@ -1,8 +1,8 @@
 """Compiles random graphs, and compares their values and gradients with eager mode's.
 
-    python scripts/soak_compiler.py                          # 5,000 graphs
-    python scripts/soak_compiler.py --first 123 --graphs 1   # One that failed
-    python scripts/soak_compiler.py --target cuda            # That schedule, on the CPU
+python scripts/soak_compiler.py                          # 5,000 graphs
+python scripts/soak_compiler.py --first 123 --graphs 1   # One that failed
+python scripts/soak_compiler.py --target cuda            # That schedule, on the CPU
 """
 
 import argparse
@@ -19,12 +19,13 @@ import torch
 from plait.compiler import history
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+judge = importlib.import_module("compiler.judge")
 random_graphs = importlib.import_module("compiler.random_graphs")
 
 
 def problem_of(graph: Any, target: str) -> str | None:
     try:
-        problem: str | None = random_graphs.disagreement(graph, target)
+        problem: str | None = judge.disagreement(graph, target)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     return problem
@@ -58,7 +59,6 @@ def main() -> int:
     start = time.monotonic()
     for seed in range(options.first, options.first + options.graphs):
         graph = random_graphs.generate(seed)
-        history.graphs.clear()
         problem = problem_of(graph, options.target)
         kernels += sum(len(each.kernels) for each in history.graphs)
         if problem:

@@ -67,7 +67,7 @@ Term write_elu_backward(Decomposition& d) {
   const Term x = d[5];
   const Term slope = d.flag(4) ? (x + alpha * scale) * input_scale
                                : exp(x * input_scale) * (alpha * scale * input_scale);
-  return d[0] * where(x <= 0, slope, scale);
+  return d[0] * where(x > 0, scale, slope);
 }
 
 Term hard_sigmoid(const Term& x) { return at_most(at_least(x + 3, 0), 6) / 6; }
@@ -144,7 +144,7 @@ constexpr OperatorRule kActivationRules[] = {
     {"leaky_relu", [](Decomposition& d) { return at_least(d[0], 0) + at_most(d[0], 0) * d[1]; }},
     {"leaky_relu_backward", [](Decomposition& d) { return where(d[1] > 0, d[0], d[0] * d[2]); }},
     {"hardtanh_backward",
-     [](Decomposition& d) { return where(d[1] <= d[2], 0, where(d[1] >= d[3], 0, d[0])); }},
+     [](Decomposition& d) { return where(d[1] > d[2], where(d[1] < d[3], d[0], 0), 0); }},
     {"hardsigmoid", [](Decomposition& d) { return hard_sigmoid(d[0]); }},
     {"hardsigmoid_backward", [](Decomposition& d) { return where(abs(d[1]) < 3, d[0] / 6, 0); }},
     {"hardswish", [](Decomposition& d) { return d[0] * hard_sigmoid(d[0]); }},

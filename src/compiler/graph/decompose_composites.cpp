@@ -1,4 +1,4 @@
-// Softmax and normalisations, in few passes over a row and with one division for each.
+// Softmax, cross-entropy and normalisations, in few passes over a row, with one division for each.
 #include <limits>
 
 #include "compiler/graph/decompose.h"
@@ -63,10 +63,53 @@ Term write_softmax_backward(Decomposition& d) {
   return y * (d[0] - d.sum(d[0] * y, d.dims(2, y.sizes().size())));
 }
 
+Term count_up_to(Decomposition& d, const Size& end, llvm::StringRef dtype) {
+  mlir::Builder& builder = d.builder();
+  const mlir::Attribute none = builder.getUnitAttr();
+  llvm::SmallVector<mlir::Value> operands;
+  if (!end.constant()) {
+    operands.push_back(d.size(end).value());
+  }
+  return d.call(
+      "aten.arange.default", operands,
+      {end.constant() ? builder.getI64IntegerAttr(*end.constant()) : builder.getIndexAttr(0),
+       builder.getStringAttr(dtype), none, builder.getStringAttr(d.result().getDevice()), none},
+      d.dense({end}, dtype), "indexing");
+}
+
+/// Compares each class with the target instead of scattering, so that the gradient need not exist.
+Term write_likelihood_backward(Decomposition& d) {
+  const Size classes = d.result().getLayout().sizes.back();
+  const auto per_row = [&](const Term& x) { return x.sizes().empty() ? x : d.unsqueeze(x, 1); };
+  // A vector holds twice as many int32.
+  const llvm::StringRef index =
+      llvm::isInt<32>(classes.constant().value_or(INT64_MAX)) ? "int32" : "int64";
+  const Term target = per_row(d.tensor(2));
+  const Term chosen = d.map("where", {d.map("eq", {target, d[5]}, "int64"), -1, target}, index);
+  const Term numbers = count_up_to(d, classes, index);
+  const Term gradient = -(d.number(4) == 1 ? d[0] / d[6] : per_row(d[0]));
+  return where(d.map("eq", {numbers, chosen}, index), gradient * (d.has(3) ? d[3] : 1), 0);
+}
+
+/// A row that `write_likelihood_backward` made has one element that is not 0, or none if ignored.
+Term sum_of_gradient(Decomposition& d, const Term& gradient, DimSet dims) {
+  auto choice = gradient.value().getDefiningOp<MapOp>();
+  if (choice &&
+      choice->getAttr(kOrigin) == d.builder().getStringAttr("aten.nll_loss_backward.default") &&
+      choice.getFunction() == "where" && dims == DimSet(1) << (gradient.sizes().size() - 1)) {
+    const Term value(d, choice.getOperand(1));
+    if (value.sizes().empty() || value.sizes().back() == 1) {
+      const Term chosen(d, choice.getOperand(0).getDefiningOp()->getOperand(1));
+      return where(d.map("ge", {chosen, 0}, chosen.type().getDtype()), value, 0);
+    }
+  }
+  return d.sum(gradient, dims);
+}
+
 Term write_log_softmax_backward(Decomposition& d) {
   d.begin_pattern("log_softmax_backward");
   const Term y = d.main(1);
-  return d[0] - exp(y) * d.sum(d[0], d.dims(2, y.sizes().size()));
+  return d[0] - exp(y) * sum_of_gradient(d, d.tensor(0), d.dims(2, y.sizes().size()));
 }
 
 /// The last dims of `x`, as many as the argument `normalized_shape` has.
@@ -121,6 +164,7 @@ constexpr OperatorRule kCompositeRules[] = {
     {"_safe_softmax", write_safe_softmax},
     {"_log_softmax", write_log_softmax},
     {"logsumexp", write_log_sum_exp},
+    {"nll_loss_backward", write_likelihood_backward},
     {"_softmax_backward_data", write_softmax_backward},
     {"_log_softmax_backward_data", write_log_softmax_backward},
     {"native_layer_norm", write_layer_norm},

@@ -89,7 +89,7 @@ Term write_power(Decomposition& d) {
   }
   Term power = whole_power(x, static_cast<int>(magnitude));
   if (magnitude != std::floor(magnitude)) {
-    power = where(equals(x, -kEndless), kEndless, power * sqrt(x));
+    power = where(equals(x, -kEndless), kEndless, abs(power * sqrt(x)));
   }
   return exponent < 0 ? 1 / power : power;
 }

@@ -121,34 +121,6 @@ Term write_logistic_loss(Decomposition& d) {
   return reduce_loss(d, ((1 - target) * x - log_sigmoid) * (d.has(2) ? d[2] : 1), 4);
 }
 
-Term count_up_to(Decomposition& d, const Size& end, llvm::StringRef dtype) {
-  mlir::Builder& builder = d.builder();
-  const mlir::Attribute none = builder.getUnitAttr();
-  llvm::SmallVector<mlir::Value> operands;
-  if (!end.constant()) {
-    operands.push_back(d.size(end).value());
-  }
-  return d.call(
-      "aten.arange.default", operands,
-      {end.constant() ? builder.getI64IntegerAttr(*end.constant()) : builder.getIndexAttr(0),
-       builder.getStringAttr(dtype), none, builder.getStringAttr(d.result().getDevice()), none},
-      d.dense({end}, dtype), "indexing");
-}
-
-/// Compares each class with the target instead of scattering, so that the gradient need not exist.
-Term write_likelihood_backward(Decomposition& d) {
-  const Size classes = d.result().getLayout().sizes.back();
-  const auto per_row = [&](const Term& x) { return x.sizes().empty() ? x : d.unsqueeze(x, 1); };
-  // A vector holds twice as many int32.
-  const llvm::StringRef index =
-      llvm::isInt<32>(classes.constant().value_or(INT64_MAX)) ? "int32" : "int64";
-  const Term target = per_row(d.tensor(2));
-  const Term chosen = d.map("where", {d.map("eq", {target, d[5]}, "int64"), -1, target}, index);
-  const Term numbers = count_up_to(d, classes, index);
-  const Term gradient = -(d.number(4) == 1 ? d[0] / d[6] : per_row(d[0]));
-  return where(d.map("eq", {numbers, chosen}, index), gradient * (d.has(3) ? d[3] : 1), 0);
-}
-
 constexpr OperatorRule kReductionRules[] = {
     {"sum mean prod max min", write_reduction<0>},
     // The last two stay calls if their indices are used.
@@ -162,7 +134,6 @@ constexpr OperatorRule kReductionRules[] = {
     {"huber_loss smooth_l1_loss", write_huber_loss},
     {"huber_loss_backward smooth_l1_loss_backward", write_huber_loss_backward},
     {"binary_cross_entropy_with_logits", write_logistic_loss},
-    {"nll_loss_backward", write_likelihood_backward},
 };
 
 }  // namespace

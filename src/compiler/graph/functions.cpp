@@ -294,7 +294,9 @@ mlir::Value emit_conversion(mlir::ImplicitLocOpBuilder& builder, mlir::Value val
     if (from != "int64") {
       value = resize_whole(builder, value, builder.getI32Type(), lacks_sign(from));
     }
-    value = mlir::arith::SIToFPOp::create(builder, wide, value);
+    // MLIR would merge a later narrowing into this conversion, and so round once. LLVM drops the 0.
+    const Evaluation e{builder, {mlir::arith::SIToFPOp::create(builder, wide, value)}, true, false};
+    value = e.real<mlir::arith::AddFOp>(e.x[0], e.number(0));
   }
   return resize_real(builder, resize_real(builder, value, wide, is_exact), type, is_exact);
 }

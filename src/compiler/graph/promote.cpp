@@ -22,7 +22,8 @@ bool is_discontinuous(mlir::Operation* op) {
   }
   if (auto map = dyn_cast<MapOp>(op)) {
     // A kink is a step in the gradient, but for those that only guard a composite's range.
-    const bool is_kink = llvm::is_contained({"max", "min", "abs"}, map.getFunction()) && !op->hasAttr(kPattern);
+    const bool is_kink =
+        llvm::is_contained({"max", "min", "abs"}, map.getFunction()) && !op->hasAttr(kPattern);
     return is_kink || !is_floating(map.getCompute()) || is_comparison(map.getFunction()) ||
            llvm::is_contained({"floor", "ceil", "trunc", "round"}, map.getFunction());
   }
