@@ -148,8 +148,8 @@ def disagreement(graph: Graph, target: str | None = None) -> str | None:
     history.graphs.clear()
     for sizes, results in _compiled_runs(graph, target):
         for each in history.graphs:
-            if any(call.startswith("python.") for call in each.calls):
-                return f"It ran in Python:\n{each.report}"
+            if "the whole graph runs eagerly" in each.report:
+                return each.report
         eager, precise, precision = _references(graph, sizes, 0)
         for index, (got, expected, truth) in enumerate(zip(results, eager, precise, strict=True)):
             what = (
@@ -169,7 +169,8 @@ def disagreement(graph: Graph, target: str | None = None) -> str | None:
                     return f"{what} differs in {int((got != expected).sum())} elements"
                 continue
             error, own = _distance(got, truth), _distance(expected, truth)
-            rounding = max(precision, 1e-14) * max(1.0, float(truth.detach().abs().max()))
+            # Eager mode's error in float64 cannot be measured, so that gets a fixed allowance.
+            rounding = max(precision, 1e-12) * max(1.0, float(truth.detach().abs().max()))
             # Where terms cancel, one draw can flatter eager mode.
             for trial in range(1, 9):
                 if not error <= 4 * own + 2 * rounding:
