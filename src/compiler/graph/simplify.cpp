@@ -98,7 +98,11 @@ std::vector<const void*> key_of(mlir::Operation* op) {
 
 void remove_dead_values(mlir::Block& block) {
   for (mlir::Operation& op : llvm::make_early_inc_range(llvm::reverse(block))) {
-    if (op.use_empty() && (is_fusible(&op) || isa<ViewOp, SizeOp, mlir::arith::ConstantOp>(op))) {
+    // torch's C++ writes `1 - x` with a fill of an empty tensor, whose operand would have to be
+    // stored.
+    auto call = dyn_cast<CallOp>(op);
+    if (op.use_empty() &&
+        (call ? call.getCallee() == "aten.empty_like.default" : !isa<mlir::func::ReturnOp>(op))) {
       op.erase();
     }
   }
