@@ -104,7 +104,7 @@ def test_higher_order_operators_run_eagerly_and_are_reported():
         return torch.cond(x.sum() > 0, torch.tanh, torch.exp, (x * 2,)) + 1
 
     x, fast = torch.rand(3, 2), compiled(function, fullgraph=True)
-    assert_close([fast(x), fast(-x)], [(x * 2).tanh() + 1, (x * 2).exp() + 1])
+    assert_close([fast(x), fast(-x)], [(x * 2).tanh() + 1, (x * -2).exp() + 1])
     assert "cond runs in Python" in plait.compiler.report()
 
 

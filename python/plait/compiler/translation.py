@@ -95,19 +95,19 @@ class _Translator:
         return self._finished(inputs, self._call(callee, inputs, "[]", types, reason))
 
     def _translated(self, node: Node) -> Any:
-        target, example = node.target, node.meta.get("val")
+        target: Any = node.target
+        example = node.meta.get("val")
         if target is operator.getitem and isinstance(whole := self._known(node.args[0]), list):
             index: Any = node.args[1]
             return whole[index]
-        is_operator = isinstance(target, OpOverload)
-        schema = target._schema if isinstance(target, OpOverload) else None
+        schema: Any = target._schema if isinstance(target, OpOverload) else None
         if schema is not None and schema.is_mutable:
             raise Inexpressible(f"{target}, which changes its operand")
         is_arithmetic = schema.name in _QUERIES if schema else not isinstance(target, OperatorBase)
         try:
             if is_arithmetic and _is_size(example):
                 return self._standing_for(example, None)
-            if not is_operator or not torch._C._dispatch_has_kernel(target.name()):
+            if schema is None or not torch._C._dispatch_has_kernel(target.name()):
                 return self._in_python(node, f"{_name(target)} runs in Python")
             if "val" not in node.meta and schema.returns:
                 raise Inexpressible("results that tracing did not see")
