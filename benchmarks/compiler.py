@@ -56,7 +56,12 @@ def measure(
     for backend in ("inductor", "plait"):
         runs[backend] = both_passes(torch.compile(f, backend=backend, dynamic=False), inputs)
     cold = {contender: seconds(run) for contender, run in runs.items()}
-    for ours, plain in zip(runs["plait"](), runs["eager"](), strict=True):
+    # In fp32, since eager mode sums some gradients of bf16 in bf16.
+    wide = [x.detach().float().requires_grad_(x.requires_grad) for x in inputs]
+    reference = both_passes(
+        f, [y if x.is_floating_point() else x for x, y in zip(inputs, wide, strict=True)]
+    )
+    for ours, plain in zip(runs["plait"](), reference(), strict=True):
         tolerance = 1e-4 if dtype == torch.float32 else 3e-2
         if not (ours - plain).double().norm() <= tolerance * plain.double().norm():
             sys.exit(f"{name} gives other results than eager mode.")
