@@ -7,6 +7,8 @@
 #include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <tuple>
+
 #include "base/checksum.h"
 #include "base/error.h"
 
@@ -19,7 +21,7 @@ std::string build_of(Function* function) {
   Dl_info library = {};
   llvm::sys::fs::file_status file;
   dladdr(reinterpret_cast<void*>(function), &library);
-  (void)llvm::sys::fs::status(library.dli_fname, file);
+  std::ignore = llvm::sys::fs::status(library.dli_fname, file);
   return concat(file.getSize(), ' ', file.getLastModificationTime().time_since_epoch().count());
 }
 
@@ -46,8 +48,8 @@ std::string cached(const std::string& folder, const std::string& key,
     }
   }
   std::string code = build();
-  (void)llvm::sys::fs::create_directories(folder, /*IgnoreExisting=*/true,
-                                          llvm::sys::fs::owner_all);
+  std::ignore =
+      llvm::sys::fs::create_directories(folder, /*IgnoreExisting=*/true, llvm::sys::fs::owner_all);
   int descriptor = -1;
   llvm::SmallString<128> draft;
   if (!llvm::sys::fs::createUniqueFile(path + ".%%%%%%%%", descriptor, draft)) {
@@ -56,7 +58,7 @@ std::string cached(const std::string& folder, const std::string& key,
     stream.close();
     if (stream.has_error() || llvm::sys::fs::rename(draft, path)) {
       stream.clear_error();
-      (void)llvm::sys::fs::remove(draft);
+      std::ignore = llvm::sys::fs::remove(draft);
     }
   }
   return code;

@@ -14,7 +14,8 @@ Size Size::symbol(int number) {
 }
 
 void Size::add(const Product& product, int64_t factor) {
-  if ((terms_[product] += factor) == 0) {
+  terms_[product] += factor;
+  if (terms_[product] == 0) {
     terms_.erase(product);
   }
 }
@@ -53,9 +54,8 @@ std::optional<Size> Size::divided_by(const Size& divisor) const {
   }
   // Long division. Multiplying two products by a third keeps this order between them.
   const auto leading = [](const Size& size) {
-    return *std::ranges::max_element(size.terms_, {}, [](const auto& term) {
-      return std::pair(term.first.size(), term.first);
-    });
+    return *std::ranges::max_element(
+        size.terms_, {}, [](const auto& term) { return std::pair(term.first.size(), term.first); });
   };
   const auto [lower, lower_factor] = leading(divisor);
   Size quotient;
@@ -73,13 +73,12 @@ std::optional<Size> Size::divided_by(const Size& divisor) const {
 
 std::string Size::text() const {
   std::string text;
-  for (auto term = terms_.rbegin(); term != terms_.rend(); ++term) {
-    const auto& [product, factor] = *term;
+  for (const auto& [product, factor] : terms_) {
     std::string part = factor != 1 || product.empty() ? std::to_string(factor) : "";
     for (const int symbol : product) {
       part += (part.empty() ? "s" : " * s") + std::to_string(symbol);
     }
-    text += (text.empty() ? "" : " + ") + part;
+    text.insert(0, text.empty() ? part : part + " + ");
   }
   return text.empty() ? "0" : text;
 }

@@ -62,7 +62,7 @@ Plan::Plan(const RowLoops& loops, llvm::ArrayRef<int64_t> hints, int64_t element
     }
   }
   if (is_lone && (!may_share || 2 * kept_tasks >= std::min(tasks, kMostCores))) {
-    dealt = kept;
+    dealt = std::move(kept);
   }
 }
 

@@ -158,7 +158,7 @@ void Walk::run(const Nest& nest, llvm::ArrayRef<size_t> dealt) {
   std::vector<bool> continues;
   for (const Access& write : nest.writes) {
     const auto stays = [&](size_t axis) { return write.strides[axis] == 0; };
-    const auto outer_end = std::find_if_not(loops.rbegin(), loops.rend(), stays).base();
+    const auto outer_end = llvm::find_if_not(llvm::reverse(loops), stays).base();
     const bool is_partial = !temporaries.contains(write.buffer) && llvm::any_of(dealt, stays);
     depths.push_back(outer_end - loops.begin());
     continues.push_back(is_partial || std::any_of(loops.begin(), outer_end, stays));

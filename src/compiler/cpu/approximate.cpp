@@ -5,6 +5,8 @@
 #include <mlir/IR/AttrTypeSubElements.h>
 #include <mlir/Transforms/GreedyPatternRewriteDriver.h>
 
+#include <numbers>
+
 #include "compiler/loops/nest.h"
 #include "compiler/passes.h"
 
@@ -106,10 +108,12 @@ class Expansion {
     x = clamp(x, -87.5F, 88.8F);
     // Adding it rounds to a whole number, and leaves the exponent of 2^(n-1) in the lowest bits.
     const mlir::Value rounder = real(0x1.8p23F + 126);
-    const mlir::Value biased = of<mlir::math::FmaOp>(x, real(1.442695041F), rounder);
+    const mlir::Value biased =
+        of<mlir::math::FmaOp>(x, real(std::numbers::log2e_v<float>), rounder);
     const mlir::Value n = of<mlir::arith::SubFOp>(biased, rounder);
-    mlir::Value r = of<mlir::math::FmaOp>(n, real(-0.693359375F), x);
-    r = of<mlir::math::FmaOp>(n, real(2.12194440e-4F), r);
+    constexpr float kLog = std::numbers::ln2_v<float>;
+    mlir::Value r = of<mlir::math::FmaOp>(n, real(-kLog), x);
+    r = of<mlir::math::FmaOp>(n, real(kLog - std::numbers::ln2), r);
     const mlir::Value twice =
         polynomial(r, {0.0165805673F, 0.0837961961F, 0.333352752F, 0.999982966F, 1.99999941F, 2});
     const mlir::Value power = of<mlir::arith::ShLIOp>(as(b_.getI32Type(), biased), whole(23));

@@ -134,7 +134,7 @@ class Planner {
       return hinted(length, kernel_) >= kLongRow || (rows.constant() && !length.constant());
     });
     if (loops.nests.size() > 1 && kernel_.getNumArguments() <= kMostArguments &&
-        !(has_long_rows && hinted(rows, kernel_) <= kFewRows)) {
+        (!has_long_rows || hinted(rows, kernel_) > kFewRows)) {
       add_rows(loops);
       return;
     }

@@ -307,7 +307,7 @@ DimSet Decomposition::dims(size_t argument, size_t rank) const {
     if (!dim) {
       throw Inexpressible(kUnreadableArgument);
     }
-    dims |= DimSet(1) << (*dim < 0 ? *dim + std::max<size_t>(rank, 1) : *dim);
+    dims |= DimSet{1} << (*dim < 0 ? *dim + std::max<size_t>(rank, 1) : *dim);
   }
   return dims == 0 ? ~dims : dims;
 }

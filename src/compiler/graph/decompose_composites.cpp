@@ -96,7 +96,7 @@ Term sum_of_gradient(Decomposition& d, const Term& gradient, DimSet dims) {
   auto choice = gradient.value().getDefiningOp<MapOp>();
   if (choice &&
       choice->getAttr(kOrigin) == d.builder().getStringAttr("aten.nll_loss_backward.default") &&
-      choice.getFunction() == "where" && dims == DimSet(1) << (gradient.sizes().size() - 1)) {
+      choice.getFunction() == "where" && dims == DimSet{1} << (gradient.sizes().size() - 1)) {
     const Term value(d, choice.getOperand(1));
     if (value.sizes().empty() || value.sizes().back() == 1) {
       const Term chosen(d, choice.getOperand(0).getDefiningOp()->getOperand(1));
@@ -114,7 +114,7 @@ Term write_log_softmax_backward(Decomposition& d) {
 
 /// The last dims of `x`, as many as the argument `normalized_shape` has.
 DimSet normalised_dims(Decomposition& d, const Term& x, size_t shape) {
-  return ~DimSet(0) << (x.sizes().size() - d.integers(shape).size());
+  return ~DimSet{0} << (x.sizes().size() - d.integers(shape).size());
 }
 
 Term write_layer_norm(Decomposition& d) {

@@ -7,7 +7,7 @@
 namespace plait::compiler {
 namespace {
 
-constexpr DimSet kEveryDim = ~DimSet(0);
+constexpr DimSet kEveryDim = ~DimSet{0};
 
 /// The first argument, converted as a `dtype` asks unless the reduction's own conversion does that.
 Term reduced_operand(Decomposition& d) {

@@ -55,7 +55,7 @@ mlir::ParseResult parse_sizes(mlir::AsmParser& parser, Sizes& sizes) {
                                         [&] { return parse_size(parser, sizes.emplace_back()); });
 }
 
-std::string text_of(const Sizes& sizes) {
+std::string in_brackets(const Sizes& sizes) {
   return "[" + llvm::join(llvm::map_range(sizes, [](const Size& x) { return x.text(); }), ", ") +
          "]";
 }
@@ -69,7 +69,7 @@ bool broadcasts(const Sizes& from, const Sizes& to) {
 }  // namespace
 
 llvm::hash_code hash_value(const Size& size) { return llvm::hash_value(size.text()); }
-llvm::hash_code hash_value(const Sizes& sizes) { return llvm::hash_value(text_of(sizes)); }
+llvm::hash_code hash_value(const Sizes& sizes) { return llvm::hash_value(in_brackets(sizes)); }
 llvm::hash_code hash_value(const Layout& layout) { return hash_value(layout.sizes); }
 
 void GraphDialect::initialize() {
@@ -110,10 +110,10 @@ mlir::Type StridedType::parse(mlir::AsmParser& parser) {
 
 void StridedType::print(mlir::AsmPrinter& printer) const {
   const Layout layout = getLayout();
-  printer << '<' << getDtype() << ", " << text_of(layout.sizes);
+  printer << '<' << getDtype() << ", " << in_brackets(layout.sizes);
   const bool is_elsewhere = getDevice() != "cpu";
   if (is_elsewhere || layout != Layout::contiguous(layout.sizes)) {
-    printer << ", " << text_of(layout.strides);
+    printer << ", " << in_brackets(layout.strides);
   }
   if (is_elsewhere || layout.offset != 0) {
     printer << ", " << layout.offset.text();
@@ -141,7 +141,7 @@ mlir::Attribute SizesAttr::parse(mlir::AsmParser& parser, mlir::Type /*type*/) {
 }
 
 void SizesAttr::print(mlir::AsmPrinter& printer) const {
-  printer << '<' << text_of(getSizes()) << '>';
+  printer << '<' << in_brackets(getSizes()) << '>';
 }
 
 mlir::LogicalResult MapOp::verify() {
