@@ -81,11 +81,30 @@ def assemble(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", SUBGRAPHS)
-def test_benchmark_subgraphs_agree_with_eager(name, device, graphs):
-    dtype = DTYPES[list(SUBGRAPHS).index(name) % 2]
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        ("llama_rms_norm", torch.bfloat16),
+        ("gpt2_residual_norm", torch.float32),
+        ("gpt2_gelu", torch.float32),
+        ("llama_rope", torch.bfloat16),
+        ("gemma_capped_softmax", torch.bfloat16),
+        ("gpt2_cross_entropy", torch.float32),
+    ],
+    ids=str,
+)
+def test_benchmark_subgraphs_agree_with_eager(name, dtype, device, graphs):
     f, inputs = SUBGRAPHS[name](dtype, True)
     assert_as_eager(compiled(f), f, [each.to(device) for each in inputs])
+    assert [bool(each.kernels) for each in graphs] == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", SUBGRAPHS)
+def test_benchmark_subgraphs_agree_with_eager_at_full_size(name, dtype, graphs):
+    f, inputs = SUBGRAPHS[name](dtype, False)
+    assert_as_eager(compiled(f), f, [each.cuda() for each in inputs])
     assert [bool(each.kernels) for each in graphs] == [True, True]
 
 
