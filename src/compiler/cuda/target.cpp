@@ -73,6 +73,7 @@ class GpuKernel final : public Kernel {
     for (const auto [grid, shape] : llvm::zip(grids_, shapes)) {
       std::tie(copies, blocks) = shape;
       std::vector<int64_t> arguments;
+      arguments.reserve(grid.buffers.size() + sizes.size());
       for (const size_t buffer : grid.buffers) {
         arguments.push_back(buffer < buffers.size() ? reinterpret_cast<int64_t>(buffers[buffer])
                                                     : workspace + offsets[buffer - buffers.size()]);

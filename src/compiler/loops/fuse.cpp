@@ -71,7 +71,9 @@ void inline_temporaries(std::vector<Nest>& nests, mlir::Location location) {
     if (maker.writes.size() > 1 || writers > 1 || !is_temporary(buffer)) {
       continue;
     }
-    const bool is_free = maker.reads.size() <= 1 && maker.body->getOperations().size() <= 2;
+    const bool is_free = llvm::all_of(maker.body->without_terminator(), [](mlir::Operation& op) {
+      return isa<mlir::arith::ExtFOp, mlir::arith::ConstantOp>(op);
+    });
     std::vector<std::pair<Nest*, Nest>> replacements;
     size_t readers = 0;
     for (Nest& reader : nests) {
