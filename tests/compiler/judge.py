@@ -14,6 +14,15 @@ from compiler.random_graphs import DECISIVE, FLOATS, OPERATIONS, Graph
 from plait.compiler import history
 from plait.compiler.backend import compile_graph
 
+# A half type's is its last bit. That of float32 allows for polynomials, which are a few bits off,
+# and that of float64 for long sums, since eager mode's own error cannot be measured there.
+_PRECISIONS = {
+    torch.bfloat16: 2**-7,
+    torch.float16: 2**-10,
+    torch.float32: 1e-6,
+    torch.float64: 1e-12,
+}
+
 
 class _Valued(torch.autograd.Function):
     """The second operand's value, with the first one's gradient."""
@@ -38,8 +47,11 @@ def _run_precisely(graph: Graph, inputs: list[Tensor], eager: dict[int, Tensor])
         operands = [values[each] for each in step.operands]
         settings = {key: torch.float64 if key == "dtype" else x for key, x in step.settings.items()}
         if step.name in DECISIVE:
-            seen = [eager[each].detach() for each in step.operands]
-            operands = [_Valued.apply(x, y) for x, y in zip(operands, seen, strict=True)]
+            # Broadcast first, so that gradients are summed in float64.
+            seen = torch.broadcast_tensors(*(eager[each].detach() for each in step.operands))
+            operands = [
+                _Valued.apply(x.expand_as(y), y) for x, y in zip(operands, seen, strict=True)
+            ]
         values[number] = _widened(OPERATIONS[step.name](*operands, **settings))
     return [values[each] for each in graph.outputs]
 
@@ -135,7 +147,7 @@ def _references(graph: Graph, sizes: tuple[int, ...], trial: int) -> tuple[Any, 
     precise = with_gradients(_run_precisely(graph, wide, values), wide, cotangents)
     used = {each for number, step in graph.live_steps() for each in (number, *step.operands)}
     dtypes = {values[each].dtype for each in used} & set(FLOATS)
-    precision = max((torch.finfo(each).eps for each in dtypes), default=0.0)
+    precision = max((_PRECISIONS[each] for each in dtypes), default=0.0)
     return with_gradients(outputs, inputs, cotangents), precise, precision
 
 
@@ -169,8 +181,7 @@ def disagreement(graph: Graph, target: str | None = None) -> str | None:
                     return f"{what} differs in {int((got != expected).sum())} elements"
                 continue
             error, own = _distance(got, truth), _distance(expected, truth)
-            # Eager mode's error in float64 cannot be measured, so that gets a fixed allowance.
-            rounding = max(precision, 1e-12) * max(1.0, float(truth.detach().abs().max()))
+            rounding = precision * max(1.0, float(truth.detach().abs().max()))
             # Where terms cancel, one draw can flatter eager mode.
             for trial in range(1, 9):
                 if not error <= 4 * own + 2 * rounding:
