@@ -84,6 +84,14 @@ ROWWISE = {
         *(*y.split(20, 1), *y.split([2, 7]), *y[:2].unbind(), aten._unsafe_view(y * 2, [-1])),
         *(y.detach()[:, ::2] * 2, y.detach().diagonal(1) * 2, y.detach().unfold(1, 4, 3) * 2),
     ],
+    "rarer views": lambda x, y: [
+        *(x.transpose(0, 1) * 2, aten._reshape_alias(x, [ROWS * COLUMNS], [1])),
+        *(*y.unsafe_split(5), *y.unsafe_split_with_sizes([30, 7], 1)),
+    ],
+    "rarer copies": lambda x, y: [
+        aten.lift_fresh_copy(x.detach()),
+        torch.ops.prims.convert_element_type(y.detach(), torch.float16),
+    ],
     "copies": lambda x, y: [x.t().contiguous(), x.double(), aten.copy(x.detach(), y[0].detach())],
     "fills": lambda x, y: [
         *(torch.zeros(3), torch.ones(2, 3), torch.full([5], 0.1), torch.scalar_tensor(2)),
