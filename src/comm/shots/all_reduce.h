@@ -47,9 +47,11 @@ struct alignas(1024) Head {
   char* parts[kMostRanks];  ///< The same block's on each rank.
 };
 
-/// The bytes of a block's part before its slots.
+/// The bytes of a block's part before its slots. Whole pages, since a peer is slower to read a
+/// short piece that lies on two.
 PLAIT_IN_KERNEL uint64_t slots_offset(int ranks) {
-  return sizeof(Head) + 2 * kSlots * ranks * sizeof(Cell);
+  constexpr uint64_t kPage = 4096;
+  return (sizeof(Head) + 2 * kSlots * ranks * sizeof(Cell) + kPage - 1) / kPage * kPage;
 }
 
 /// One block's side of the calls on a window. All threads of `Group` make each call together.
@@ -97,7 +99,7 @@ class AllReduce {
 
   /// Takes one step, or returns false if that would have to wait.
   PLAIT_IN_KERNEL bool advance() {
-    if (offered_ < pieces_ && offered_ < finished_ + kLead) {
+    if (can_offer()) {
       offer(offered_++);
       return true;
     }
@@ -120,12 +122,18 @@ class AllReduce {
   PLAIT_IN_KERNEL int awaited() const { return awaited_; }
   /// Where this rank puts a piece. After `begin`, the first kLead are free.
   PLAIT_IN_KERNEL char* own_slot(uint64_t piece) const { return slot(rank_, piece); }
+  /// The free slot that the next step fills, or null if it fills none.
+  PLAIT_IN_KERNEL char* next_slot() const { return can_offer() ? own_slot(offered_) : nullptr; }
 
  private:
   struct Span {
     uint64_t start;
     uint64_t bytes;
   };
+
+  PLAIT_IN_KERNEL bool can_offer() const {
+    return offered_ < pieces_ && offered_ < finished_ + kLead;
+  }
 
   /// Part `which` of `whole`, which is cut every `length` bytes.
   PLAIT_IN_KERNEL static Span cut(uint64_t whole, uint64_t length, uint64_t which) {

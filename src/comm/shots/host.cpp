@@ -110,15 +110,21 @@ class HostLeaf final : public KernelLeaf {
       work.span = piece <= kLongestHot ? kHotSpan : kHostSlot;
     }
     kernel_.begin(work, 1);
-    if (machine_.streaming.is_probe_due(piece)) {
-      machine_.streaming.probe(as_bytes(kernel_.own_slot(0)), as_bytes(kernel_.own_slot(1)));
+    // A long call times its stores as it goes. One probe at its start would decide for all of it,
+    // and on lines that may have left the peers' caches since they were read.
+    const bool is_long = work.bytes > kSlots * kHostSlot && piece >= 2 * Streaming::kProbeBytes;
+    probed_piece_ = is_long ? piece : 0;
+    if (!is_long) {
+      probe(kernel_.own_slot(0), kernel_.own_slot(1), piece, work.bytes);
     }
-    machine_.streaming.count(work.bytes);
     machine_.begin(task.call, work.input != work.output && is_worth_streaming(work.bytes));
     state_ = State::kRunning;
   }
 
   bool advance() override {
+    if (char* const slot = probed_piece_ > 0 ? kernel_.next_slot() : nullptr) {
+      probe(slot, slot + Streaming::kProbeBytes, probed_piece_, probed_piece_);
+    }
     if (!kernel_.advance()) {
       return false;
     }
@@ -140,12 +146,21 @@ class HostLeaf final : public KernelLeaf {
   }
 
  private:
+  /// If that is due, before `bytes` are written in pieces.
+  void probe(char* one, char* other, size_t piece, size_t bytes) {
+    if (machine_.streaming.is_probe_due(piece)) {
+      machine_.streaming.probe(as_bytes(one), as_bytes(other));
+    }
+    machine_.streaming.count(bytes);
+  }
+
   const Fabric& fabric_;
   Transport& neighbours_;
   const std::shared_ptr<Window> window_;
   CpuMachine machine_;
   AllReduce<kernel::Thread, CpuMachine> kernel_;
   const Task* task_ = nullptr;
+  size_t probed_piece_ = 0;  // Of a long call.
   std::vector<std::byte> twin_;
 };
 
