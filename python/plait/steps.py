@@ -23,6 +23,7 @@ from plait.errors import PeerLost, PlaitError, Timeout
 from plait.evaluation import Evaluation
 from plait.job import Job
 from plait.models.activations import Activations
+from plait.models.compiled import Compilation
 from plait.models.flops import Flops
 from plait.models.mixture import Mixture
 from plait.models.passes import Passes
@@ -46,13 +47,15 @@ class Loop:
     activations: Activations
     mixture: Mixture
     sparse: SparseLayers
+    compilation: Compilation
 
     def run(self, data: TrainingData, evaluation: Evaluation, checkpoints: RunCheckpoints) -> None:
         recipe, state, settings = self.recipe, self.state, self.recipe.optimizer
         schedule = core.Schedule(settings.schedule, 1, settings.warmup_steps, data.steps)
         state.sharded.model.train()
+        first = state.step + 1
         with closing(data.prefetched(data.steps - state.step)) as steps:
-            for number in range(state.step + 1, data.steps + 1):
+            for number in range(first, data.steps + 1):
                 trace = tracing(self.job, recipe.output / f"trace-step-{number}.json")
                 try:
                     with trace if number in recipe.report.trace_steps else nullcontext():
@@ -64,6 +67,8 @@ class Loop:
                     raise
                 if number == 1:
                     self._warn_of_unused()
+                if number == first:
+                    self.compilation.leave_report(self.report)
                 evaluation.after_step(number, self.report)
                 checkpoints.after_step(is_stopping=signal > 0)
                 if signal > 0 and number < data.steps:

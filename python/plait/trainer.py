@@ -142,7 +142,19 @@ def train(recipe: Recipe, job: Job, is_trial: bool = False) -> RunState:
         if dtype == torch.bfloat16 and through_aten and _bf16_speedup(job) < 0.75:
             report.warn("bf16 is emulated on this device; train.precision=fp32 would be faster.")
         evaluation = Evaluation(recipe, job, data, source, sharded, passes, loss)
-        loop = Loop(recipe, job, state, passes, loss, flops, report, activations, mixture, sparse)
+        loop = Loop(
+            recipe,
+            job,
+            state,
+            passes,
+            loss,
+            flops,
+            report,
+            activations,
+            mixture,
+            sparse,
+            compilation,
+        )
         loop.run(data, evaluation, checkpoints)
         remarks = passes.conclude(recipe.output)
         export(sharded, source, recipe.model, state.dtypes, recipe.output / "model", job)

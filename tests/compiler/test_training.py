@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from plait._native import core
-from plait.errors import UsageError
+from plait.errors import PlaitError, UsageError
 from training.harness import Experiment, ragged_rows
 from training.test_experts import sparse
 from training.test_lora import LORA, assert_matches_peft
@@ -84,9 +84,10 @@ def test_a_split_backward_still_puts_off_products(tmp_path):
 
 
 def test_lora_with_windows_and_capped_logits(tmp_path):
-    """The first layer has a graph of its own, since its input needs no gradient."""
+    """The first layer has a graph of its own, since its input needs no gradient. A policy that saw
+    no product inside the graphs would cause a warning."""
     experiment = Experiment(tmp_path, "gemma2", num_hidden_layers=4)
-    run(experiment, 1, LORA, graphs=5)
+    run(experiment, 1, LORA, "memory={recompute: full, policy: {mm: swap}}", graphs=5)
     assert_matches_peft(experiment)
 
 
@@ -94,6 +95,18 @@ def test_a_loop_over_tokens_stays_eager_and_verifies(tmp_path):
     output = Experiment(tmp_path, "mamba").run(1, COMPILE, verifies=True)
     assert "but not backbone.layers.*.mixer (2)" in output and "warning" not in output
     assert "agree with plain Transformers" in output
+
+
+def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PlaitError("[compile] This graph is refused.")
+
+    monkeypatch.setattr(core, "Executable", refuse)
+    experiment = Experiment(tmp_path, "mamba", EVEN_ROWS)
+    output = experiment.run(1, COMPILE)
+    assert output.count("could not be compiled") == 1 and "Traceback" not in output
+    assert "This graph is refused" in (tmp_path / "run/compiler-report.txt").read_text()
+    experiment.assert_matches()
 
 
 def test_a_fused_family_is_left_alone(tmp_path):

@@ -44,6 +44,7 @@ class Compilation:
         splits_backward: bool,
     ) -> None:
         self._path, self._is_on = recipe.output / _REPORT, False
+        self._complaints, self._has_warned = io.StringIO(), False
         self.lines: list[str] = []
         if not recipe.train.compile:
             return
@@ -55,7 +56,8 @@ class Compilation:
         torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
         _prepare(model, splits_backward)
         left = _left_eager(model, mixture, recipe.data.seq_len)
-        # These make the masks and call the layers. The model's own forward keeps the head.
+        # These make the masks and call the layers. Unless the model does so itself, its own
+        # forward is left with the head.
         bodies = {owner for name in blocks for owner in owners(name)} - {""}
         norms = [
             name
@@ -63,7 +65,7 @@ class Compilation:
             if "Norm" in type(module).__name__ and name.rpartition(".")[0] in bodies
         ]
         parts = [name for name in [*blocks, *norms] if name not in left]
-        has_head = bool(blocks) and "" not in left
+        has_head = any(name.count(".") > 1 for name in blocks) and "" not in left
         for name in {*left, *bodies}:
             _wrap_forward(model.get_submodule(name), eagerly)
         for name in parts + [""] * has_head:
@@ -77,25 +79,29 @@ class Compilation:
 
     @contextmanager
     def reporting(self, report: Reporter) -> Iterator[None]:
-        """Leaves the compiler's report, however the run ends. Torch's complaints go there too."""
-        if not self._is_on:
-            yield
-            return
-        logger, complaints = logging.getLogger("torch._dynamo"), io.StringIO()
-        handler = logging.StreamHandler(complaints)
+        """Leaves the report however the run ends. Torch's complaints go there, not to the user."""
+        logger, handler = (
+            logging.getLogger("torch._dynamo"),
+            logging.StreamHandler(self._complaints),
+        )
         handler.setLevel(logging.WARNING)
         before = logger.handlers
-        if not os.environ.get("TORCH_LOGS"):
+        if self._is_on and not os.environ.get("TORCH_LOGS"):
             logger.handlers = [handler]
         try:
             yield
         finally:
             logger.handlers = before
-            report.leave(self._path, compiler.report() + complaints.getvalue())
-            if complaints.getvalue():
-                report.warn(
-                    f"torch could not trace some code, which ran eagerly. See {self._path}."
-                )
+            self.leave_report(report)
+
+    def leave_report(self, report: Reporter) -> None:
+        if not self._is_on:
+            return
+        complaints = self._complaints.getvalue()
+        report.leave(self._path, compiler.report() + complaints)
+        if complaints and not self._has_warned:
+            self._has_warned = True
+            report.warn(f"some code could not be compiled, and runs eagerly. See {self._path}.")
 
 
 def _left_eager(model: PreTrainedModel, mixture: Mixture, seq_len: int) -> list[str]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import update_wrapper
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
         mark_tokens(result := function(*args, **kwargs))
         return result
 
-    return torch.compiler.disable(call)
+    return torch.compiler.disable(update_wrapper(call, function, updated=()))
 
 
 @torch.no_grad()
