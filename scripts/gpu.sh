@@ -104,8 +104,6 @@ stage_build() {
     die "The build failed. All of its output is in build/gpu/build.log."
   fi
   sed -nE 's/^ *-- (Building (against|the CUDA|without).*)/  \1/p' "$home/build.log"
-  "$python" -c 'from plait._native import core; core.load_compiler()' &>/dev/null ||
-    say "The fusion compiler was not built, so its tests will be skipped. Name MLIR 22 in MLIR_ROOT."
   built=yes
 }
 

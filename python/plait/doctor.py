@@ -230,6 +230,7 @@ def _compiler(core: Any) -> Findings:
     try:
         core.load_compiler()
         yield Finding("MLIR", 'loads, for torch.compile(backend="plait")')
+        yield Finding("plait-opt", str(Path(core.__file__).with_name("plait-opt")))
     except UsageError as error:
         yield Finding("MLIR", str(error).removeprefix("[load] "))
 

@@ -1,17 +1,19 @@
 # The compiler is a library of its own, which the executor loads on first use.
 target_sources(plait_train PRIVATE size.cpp)
 
-file(GLOB places /usr/lib/llvm-22 /usr/lib64/llvm22 /usr/lib/llvm22)
-find_program(MLIR_TBLGEN mlir-tblgen HINTS ${MLIR_ROOT} $ENV{MLIR_ROOT} ${places} $ENV{CONDA_PREFIX}
-             PATH_SUFFIXES bin)
-if(NOT MLIR_TBLGEN)
-  return()
-endif()
-file(REAL_PATH ${MLIR_TBLGEN}/../.. mlir)
-find_library(MLIR_LIBRARY libMLIR.so.22.1 HINTS ${mlir} PATH_SUFFIXES lib lib64 NO_DEFAULT_PATH)
-find_library(LLVM_LIBRARY libLLVM.so.22.1 HINTS ${mlir} PATH_SUFFIXES lib lib64 NO_DEFAULT_PATH)
-if(NOT MLIR_LIBRARY OR NOT LLVM_LIBRARY OR NOT EXISTS ${mlir}/include/mlir/IR/OpBase.td
-   OR NOT EXISTS ${mlir}/include/llvm/ADT)
+# Nothing is cached, so that the next build finds an MLIR that was installed or named meanwhile.
+foreach(root ${MLIR_ROOT} $ENV{MLIR_ROOT} /usr/lib/llvm-22 /usr/lib64/llvm22 /usr/lib/llvm22
+             $ENV{CONDA_PREFIX})
+  file(GLOB mlir_library ${root}/lib*/libMLIR.so.22.1)
+  file(GLOB llvm_library ${root}/lib*/libLLVM.so.22.1)
+  if(mlir_library AND llvm_library AND EXISTS ${root}/bin/mlir-tblgen
+     AND EXISTS ${root}/include/mlir/IR/OpBase.td AND EXISTS ${root}/include/llvm/ADT)
+    set(mlir ${root})
+    break()
+  endif()
+endforeach()
+if(NOT mlir)
+  message(STATUS "Building without the fusion compiler: found no MLIR 22. Name it in MLIR_ROOT")
   return()
 endif()
 
@@ -24,9 +26,9 @@ foreach(part dialect:dialect types:typedef attributes:attrdef ops:op)
   list(GET part 1 generator)
   add_custom_command(
     OUTPUT ${generated}/graph_${name}.h.inc ${generated}/graph_${name}.cpp.inc
-    COMMAND ${MLIR_TBLGEN} graph/dialect.td -I ${mlir}/include --gen-${generator}-decls
+    COMMAND ${mlir}/bin/mlir-tblgen graph/dialect.td -I ${mlir}/include --gen-${generator}-decls
             -o ${generated}/graph_${name}.h.inc
-    COMMAND ${MLIR_TBLGEN} graph/dialect.td -I ${mlir}/include --gen-${generator}-defs
+    COMMAND ${mlir}/bin/mlir-tblgen graph/dialect.td -I ${mlir}/include --gen-${generator}-defs
             -o ${generated}/graph_${name}.cpp.inc
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     DEPENDS graph/dialect.td)
@@ -37,7 +39,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX /plait_opt.cpp$)
 add_library(plait_compiler SHARED ${sources} ${tables})
 target_include_directories(plait_compiler SYSTEM PRIVATE ${mlir}/include ${generated})
-target_link_libraries(plait_compiler PRIVATE plait_comm ${MLIR_LIBRARY} ${LLVM_LIBRARY})
+target_link_libraries(plait_compiler PRIVATE plait_comm ${mlir_library} ${llvm_library})
 target_link_options(plait_compiler PRIVATE LINKER:--no-undefined,-Bsymbolic-functions)
 # Its time is spent inside MLIR and LLVM, whose headers take longer to read than all of its own code.
 target_compile_options(plait_compiler PRIVATE -O1)

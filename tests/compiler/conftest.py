@@ -1,4 +1,5 @@
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +15,12 @@ logging.getLogger("torch.__trace").handlers.clear()
 
 @pytest.fixture(autouse=True, scope="session")
 def needs_compiler():
+    """One that was built must load."""
     try:
         core.load_compiler()
     except UsageError as error:
+        if Path(core.__file__).with_name("libplait_compiler.so").exists():
+            raise
         pytest.skip(str(error))
 
 

@@ -17,9 +17,8 @@ PATH = os.pathsep.join([os.environ["PATH"], str(Path(core.__file__).parent), *PL
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_pass(file):
-    for tool in ("plait-opt", "FileCheck"):
-        if not shutil.which(tool, path=PATH):
-            pytest.skip(f"needs {tool}")
+    if not shutil.which("FileCheck", path=PATH):
+        pytest.skip("needs FileCheck")
     script = "".join(
         line.removeprefix("// RUN:").replace("%s", file.name) + "\n"
         for line in file.read_text().splitlines()
