@@ -89,6 +89,20 @@ def test_dropout_on_shared_activations_agrees_across_the_team(tmp_path):
     assert losses[2] != pytest.approx(losses[0], rel=1e-3)
 
 
+def test_dropout_on_a_rank_s_own_heads_has_masks_of_its_own(tmp_path, monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*args, **kwargs):
+        if kwargs.get("dropout_p"):
+            state = torch.get_rng_state().numpy().tobytes()
+            (tmp_path / f"generator-{torch.distributed.get_rank()}").write_bytes(state)
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    Experiment(tmp_path, "phi", attention_dropout=0.5).run(2, "parallel.tensor=2", "train.steps=1")
+    assert (tmp_path / "generator-0").read_bytes() != (tmp_path / "generator-1").read_bytes()
+
+
 @pytest.mark.parametrize(
     "family, ranks, layout, complaint",
     [
