@@ -25,6 +25,7 @@ bench: setup-dev
 	$(BIN)/python benchmarks/context_overlap.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/compiler.py
+	$(BIN)/python benchmarks/compiled_step.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/cmake --build .venv/build --target all_reduce_kernel && .venv/build/benchmarks/all_reduce_kernel
 	$(BIN)/python benchmarks/links.py
