@@ -261,5 +261,12 @@ def generate(seed: int) -> Graph:
             run.append(result)
     used = {each for step in steps for each in step.operands}
     made = range(len(graph.inputs), len(reproducible))
-    outputs = tuple(each for each in made if each not in used or draw.random() < 0.15)
-    return replace(graph, steps=tuple(steps), outputs=outputs)
+    outputs = [each for each in made if each not in used or draw.random() < 0.15]
+    # AOTAutograd remakes a view of an input by as_strided, whose gradient differs if it overlaps.
+    inputs = runs[0][: len(graph.inputs)]
+    overlapping = {x.untyped_storage().data_ptr() for x in inputs if 0 in x.stride()}
+    for place, output in enumerate(outputs):
+        if runs[0][output].untyped_storage().data_ptr() in overlapping:
+            outputs[place] = len(inputs) + len(steps)
+            steps.append(Step("clone", (output,), {}))
+    return replace(graph, steps=tuple(steps), outputs=tuple(outputs))
