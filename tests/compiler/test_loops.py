@@ -61,6 +61,12 @@ def test_threads_share_a_kernel(graphs, case, mode):
     assert mode == "symbolic" or len(graphs[0].kernels) == kernels, graphs[0].report
 
 
+def test_a_sum_over_many_rows_keeps_its_bits():
+    x = torch.rand(1_000_000, 2)
+    (found,) = compiled(lambda x: [x.sum(0)], x)(x)
+    assert_close(found, x.double().sum(0).float(), rtol=2e-6, atol=0)
+
+
 def random_step(draw, x, earlier):
     dim = draw.randrange(x.dim())
     size = x.shape[dim]

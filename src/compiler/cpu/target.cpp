@@ -1,5 +1,7 @@
 #include "compiler/target.h"
 
+#include <cmath>
+
 #include "base/arithmetic.h"
 #include "compiler/cpu/jit.h"
 #include "compiler/cpu/schedule.h"
@@ -8,6 +10,8 @@ namespace plait::compiler {
 namespace {
 
 constexpr int64_t kElementsPerThread = 16384;  // Fewer are not worth waking it for.
+constexpr int64_t kItemsPerSum = 32;
+constexpr int64_t kMostWorkspace = 8 << 20;
 
 class CpuKernel final : public Kernel {
  public:
@@ -21,8 +25,15 @@ class CpuKernel final : public Kernel {
            Host& host) const override {
     const auto work = [&](int index) { return work_[index].at(symbols); };
     const int64_t items = work(0) * ceil_div(work(1), work(2)), bytes = work(4);
-    const int64_t shares = std::max<int64_t>(
+    const int64_t threads = std::max<int64_t>(
         1, std::min<int64_t>({work(3) / kElementsPerThread, items, host.threads()}));
+    int64_t shares = threads;
+    if (finish_ != nullptr) {  // Sums of short sums lose fewer bits than one long sum.
+      const auto most = static_cast<int64_t>(std::sqrt(items));
+      shares = round_up(
+          std::max(threads, std::min({most, items / kItemsPerSum, kMostWorkspace / bytes})),
+          threads);
+    }
     const auto workspace =
         reinterpret_cast<int64_t>(bytes > 0 ? host.workspace(shares * bytes) : nullptr);
     const auto call = [&](Code::Function* function, int64_t begin, int64_t end, int64_t memory) {
@@ -34,13 +45,16 @@ class CpuKernel final : public Kernel {
       words.append({begin, end, memory});
       function(words.data());
     };
-    const auto run_share = [&](int64_t share) {
-      call(run_, items * share / shares, items * (share + 1) / shares, workspace + share * bytes);
+    const auto run_shares = [&](int64_t thread) {
+      for (int64_t share = thread * shares / threads; share < (thread + 1) * shares / threads;
+           ++share) {
+        call(run_, items * share / shares, items * (share + 1) / shares, workspace + share * bytes);
+      }
     };
-    if (shares == 1) {
-      run_share(0);
+    if (threads == 1) {
+      run_shares(0);
     } else {
-      host.in_parallel(shares, run_share);
+      host.in_parallel(threads, run_shares);
     }
     if (finish_ != nullptr) {
       call(finish_, 0, shares, workspace);

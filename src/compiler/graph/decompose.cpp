@@ -93,7 +93,8 @@ void check_placeable(mlir::Type type, mlir::Operation* call) {
   if (layout.elements().at(hints) == 0) {
     throw Inexpressible("an empty tensor");
   }
-  if (!stored_type(type.getContext(), tensor.getDtype())) {
+  const bool lacks_unit = tensor.getDtype() == "float64" && tensor.getDevice().starts_with("npu");
+  if (lacks_unit || !stored_type(type.getContext(), tensor.getDtype())) {
     throw Inexpressible("the dtype " + tensor.getDtype().str());
   }
 }
