@@ -113,6 +113,14 @@ class Job:
                 self._store.set(key, json.dumps(value))
         return json.loads(self._store.get(key))
 
+    def to_first_rank(self, text: str) -> list[str]:
+        """Rank 0 gets every rank's text, and the others none."""
+        key = f"gathered/{self._begun}"
+        with self.phase("sharing"):
+            self._store.set(f"{key}/{self.rank}", text)
+        senders = range(self.ranks if self.rank == 0 else 0)
+        return [self._store.get(f"{key}/{rank}").decode() for rank in senders]
+
     def close(self) -> None:
         with self.phase("finishing"):
             pass

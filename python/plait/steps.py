@@ -68,7 +68,7 @@ class Loop:
                 if number == 1:
                     self._warn_of_unused()
                 if number == first:
-                    self.compilation.leave_report(self.report)
+                    self.compilation.after_first_step(self.job, self.report)
                 evaluation.after_step(number, self.report)
                 checkpoints.after_step(is_stopping=signal > 0)
                 if signal > 0 and number < data.steps:

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file
+from torch import distributed
 
 from plait._native import core
+from plait.compiler import backend
 from plait.errors import PlaitError, UsageError
 from training.harness import Experiment, ragged_rows
 from training.test_experts import sparse
@@ -98,12 +100,17 @@ def test_a_loop_over_tokens_stays_eager_and_verifies(tmp_path):
 
 
 def test_what_cannot_be_compiled_runs_eagerly_with_one_warning(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise PlaitError("[compile] This graph is refused.")
+    """Even if it is only a backward graph, and on a rank that writes no report."""
+    compile_graph = backend.compile_graph
 
-    monkeypatch.setattr(core, "Executable", refuse)
+    def refuse(graph, *, target, role):
+        if role == "backward" and distributed.get_rank() == 1:
+            raise PlaitError("[compile] This graph is refused.")
+        return compile_graph(graph, target=target, role=role)
+
+    monkeypatch.setattr(backend, "compile_graph", refuse)
     experiment = Experiment(tmp_path, "mamba", EVEN_ROWS)
-    output = experiment.run(1, COMPILE)
+    output = experiment.run(2, COMPILE)
     assert output.count("could not be compiled") == 1 and "Traceback" not in output
     assert "This graph is refused" in (tmp_path / "run/compiler-report.txt").read_text()
     experiment.assert_matches()

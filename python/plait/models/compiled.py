@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as aot_config
 from transformers import PreTrainedModel
 
 from plait import compiler
+from plait.job import Job
 from plait.models import vision
 from plait.models.fused import FusedLoss
 from plait.models.graph_breaks import eagerly, looping_classes, mark_tokens
@@ -29,6 +31,8 @@ _REPORT = "compiler-report.txt"
 # Kinds of layer multiply with one row or more, a mask or none, and frozen inputs. What is past the
 # limit, like what cannot be traced, runs eagerly.
 _TRACING = {"recompile_limit": 64, "suppress_errors": True}
+# Once a compiled forward has run, its backward could no longer run eagerly.
+_BOTH_AT_ONCE = {"force_non_lazy_backward_lowering": True}
 
 
 class Compilation:
@@ -92,9 +96,17 @@ class Compilation:
             yield
         finally:
             logger.handlers = before
-            self.leave_report(report)
+            self._leave_report(report)
 
-    def leave_report(self, report: Reporter) -> None:
+    def after_first_step(self, job: Job, report: Reporter) -> None:
+        """Other stages compile other code than rank 0, and other hosts for other processors."""
+        if self._is_on:
+            for rank, text in enumerate(job.to_first_rank(self._complaints.getvalue())):
+                if text not in self._complaints.getvalue():
+                    self._complaints.write(f"Rank {rank}\n{text}")
+            self._leave_report(report)
+
+    def _leave_report(self, report: Reporter) -> None:
         if not self._is_on:
             return
         complaints = self._complaints.getvalue()
@@ -149,7 +161,8 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         if not torch.is_grad_enabled():
             return function(*args, **kwargs)
         mark_tokens((args, kwargs))
-        with torch._dynamo.config.patch(_TRACING):  # For this thread.
+        # For this thread.
+        with torch._dynamo.config.patch(_TRACING), aot_config.patch(_BOTH_AT_ONCE):
             return graphs(*args, **kwargs)
 
     return update_wrapper(call, function)
