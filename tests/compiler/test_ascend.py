@@ -126,7 +126,8 @@ def test_functions_without_an_instruction_keep_their_precision(dumps, graphs):
 def test_bools_and_integers_are_exact(dtype, dumps, graphs):
     def f(x, y, mask):
         chosen = torch.where(mask ^ (x < y), x * y, torch.maximum(x, y))
-        return chosen, chosen.float(), chosen.sum(1), ~mask == (x != 0), mask.half(), mask.long()
+        casts = chosen.float(), x.half(), y.bfloat16(), mask.half(), mask.long()
+        return chosen, chosen.sum(1), ~mask == (x != 0), *casts
 
     x, y = torch.randint(-300, 300, (2, 37, 45)).to(dtype)
     inputs = x, y, torch.rand(37, 45) < 0.5
@@ -200,6 +201,7 @@ def test_binaries_are_compiled_cached_and_launched(install, tmp_path):
     commands = (tmp_path / "commands").read_text().splitlines()
     assert len(commands) == 4
     assert "-enable-hivm-compile=true -enable-static-bare-ptr=false" in commands[0]
+    assert "-disable-auto-cv-work-space-manage=true" in commands[0]
     assert "-target=Ascend910B1 -o" in commands[0]
     assert "-target=Ascend910B3 -o" in commands[2]
     assert not Path(commands[0].split()[0]).parent.exists()

@@ -91,10 +91,13 @@ std::string binary_of(const std::string& hivm, const std::string& chip) {
   std::ofstream(source) << hivm;
 
   // Every memref is then passed as a descriptor, as those of dynamic size always are.
-  const int status = run_compiler(
-      {compiler_path(), source, "-enable-hfusion-compile=false", "-enable-hivm-compile=true",
-       "-enable-static-bare-ptr=false", "-target=" + chip, "-o", output},
-      folder + "/log");
+  // No kernel uses the cube cores. One of the passes that pair them with vector cores,
+  // cv-pipelining, can spin for ever in version 1.2.0 on a loop that loads what it has stored.
+  const int status =
+      run_compiler({compiler_path(), source, "-enable-hfusion-compile=false",
+                    "-enable-hivm-compile=true", "-enable-static-bare-ptr=false",
+                    "-disable-auto-cv-work-space-manage=true", "-target=" + chip, "-o", output},
+                   folder + "/log");
   std::string binary = contents_of(output);
   if (status != 0 || binary.empty()) {
     fail("ascend", "bishengir-compile ",
