@@ -6,6 +6,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -227,18 +228,18 @@ void Executable::plan_lifetimes() {
   for (const int slot : program_.outputs) {
     is_needed[places_[slot].base] = true;
   }
-  for (auto action = actions_.rbegin(); action != actions_.rend(); ++action) {
+  for (Action& action : std::views::reverse(actions_)) {
     const auto use = [&](int slot) {
       if (const int base = places_[slot].base; !is_needed[base]) {
         is_needed[base] = true;
-        action->last_uses.push_back(base);
+        action.last_uses.push_back(base);
       }
     };
-    if (action->step == nullptr) {
+    if (action.step == nullptr) {
       std::ranges::for_each(program_.inputs, use);
     } else {
-      std::ranges::for_each(action->step->operands, use);
-      std::ranges::for_each(action->step->results, use);
+      std::ranges::for_each(action.step->operands, use);
+      std::ranges::for_each(action.step->results, use);
     }
   }
 }
