@@ -17,7 +17,7 @@ namespace {
 
 constexpr const char* kToNests[] = {
     "plait-decompose", "plait-recognise",   "plait-promote",    "plait-cluster", "plait-split",
-    "plait-outline",   "plait-interchange", "plait-fuse-loops", "canonicalize",  "cse"};
+    "plait-outline",   "plait-interchange", "plait-fuse-loops", "plait-fold",    "cse"};
 
 auto& targets() {
   static std::map<std::string, std::unique_ptr<Target> (*)(const Options&)> all;

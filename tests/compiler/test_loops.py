@@ -67,6 +67,36 @@ def test_a_sum_over_many_rows_keeps_its_bits():
     assert_close(found, x.double().sum(0).float(), rtol=2e-6, atol=0)
 
 
+def test_reductions_survive_the_folding_of_their_terms():
+    def function(x):
+        ones = torch.ones_like(x)
+        return [(x * -1).sum(1), (x * 0).sum(1), (x * 0).prod(0), ones.sum(1), (ones == 0).any()]
+
+    x = whole(5, 7).long()
+    assert_close(compiled(function, x)(x), function(x))
+
+
+def test_a_symbolic_padding_may_change_its_sign():
+    def function(x):
+        return [torch.nn.functional.pad(x * 2, (8 - x.shape[1], 0), value=5) + 1]
+
+    for traced in (5, 12):
+        run = compiled(function, whole(3, traced), mode="symbolic")
+        for x in (whole(3, 5), whole(3, 8), whole(3, 12)):
+            assert_close(run(x), function(x))
+
+
+def test_a_long_chain_is_cut(graphs):
+    def function(x):
+        for _ in range(130):
+            x = x + 1
+        return [x]
+
+    x = whole(5)
+    assert_close(compiled(function, x)(x), function(x))
+    assert len(graphs[0].kernels) == 2, graphs[0].report
+
+
 def random_step(draw, x, earlier):
     dim = draw.randrange(x.dim())
     size = x.shape[dim]

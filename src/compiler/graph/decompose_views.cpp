@@ -75,9 +75,26 @@ Term write_placement(Decomposition& d) {
   });
 }
 
+/// Whether it is 0 or more whenever all symbols are 2 or more.
+bool is_never_negative(const Size& size) {
+  int64_t least = 0;
+  for (const auto& [product, factor] : size.terms()) {
+    if (factor < 0 && !product.empty()) {
+      return false;
+    }
+    least += factor * (int64_t{1} << product.size());
+  }
+  return least >= 0;
+}
+
 Term write_padding(Decomposition& d) {
   Term x = d.tensor(0);
   const Sizes pads = d.integers(1);
+  for (const Size& pad : pads) {
+    if (!is_never_negative(pad) && !is_never_negative(pad * -1)) {
+      throw Inexpressible("a width of unknown sign");  // Tracing makes no guard for it.
+    }
+  }
   for (size_t pair = 0; pair < pads.size() / 2; ++pair) {
     const size_t dim = x.sizes().size() - 1 - pair;
     const auto cut = [&](const Size& pad) { return d.likely(pad) < 0 ? pad * -1 : 0; };

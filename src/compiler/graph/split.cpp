@@ -14,6 +14,8 @@ constexpr double kLaunchBytes = 4096;        // What moves in the time that a ke
 constexpr double kCachedRowBytes = 1 << 20;  // A temporary's row up to this size costs nothing.
 constexpr double kEnoughRows = 8;            // Fewer leave threads idle,
 constexpr double kOneThreadsBytes = 64 << 10;  // unless there is no more work than this.
+// Each step in a kernel's growth prices all of it, so its time to compile is quadratic.
+constexpr size_t kMostOperations = 128;
 
 struct Price {
   double bytes = 0;  // To and from memory, times how much slower it is for lack of rows.
@@ -99,7 +101,10 @@ void note_why_apart(const Groups& groups) {
       continue;
     }
     const char* reason = "something else must run in between";
-    if (first->getAttr(kGroup) == second->getAttr(kGroup)) {
+    const bool are_clustered = first->getAttr(kGroup) == second->getAttr(kGroup);
+    if (are_clustered && one.size() + other.size() > kMostOperations) {
+      reason = "together they would take too long to compile";
+    } else if (are_clustered) {
       Groups::Members both = one;
       llvm::append_range(both, other);
       const Price price = price_of(both);
@@ -119,7 +124,7 @@ void split_clusters(mlir::ModuleOp module) {
     return is_new ? entry->second = price_of(members).bytes : entry->second;
   };
   groups.merge([&](const auto& one, const auto& other, const Groups::Members& both) {
-    if (one[0]->getAttr(kGroup) != other[0]->getAttr(kGroup)) {
+    if (one[0]->getAttr(kGroup) != other[0]->getAttr(kGroup) || both.size() > kMostOperations) {
       return false;
     }
     const double together = price_of(both).bytes;

@@ -204,7 +204,7 @@ int64_t likely(const Size& size, llvm::ArrayRef<int64_t> hints) {
   for (int64_t& value : values) {
     value = std::max(value, kLeastHint);
   }
-  return size.at(values);
+  return std::max<int64_t>(size.at(values), 1);  // A difference need not grow with its symbols.
 }
 
 void cut(Nest& nest, const Sizes& axes) {

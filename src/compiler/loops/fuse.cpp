@@ -17,14 +17,17 @@ int place_among(const std::vector<Access>& accesses, const Access& wanted) {
 /// Both in one loop, if `second` needs nothing of `first` but what the same iteration writes.
 std::optional<Nest> fused(Nest first, Nest second, mlir::Location location) {
   const auto axes = common_axes(first.sizes, second.sizes);
-  if (!axes) {
+  // A reduction keeps a read, since linalg.generic learns the sizes of its axes from its operands.
+  const auto is_forwarded = [&](const Access& read) { return is_written(first, read.buffer); };
+  if (!axes ||
+      (second.reduces() && first.reads.empty() && llvm::all_of(second.reads, is_forwarded))) {
     return std::nullopt;
   }
   cut(first, *axes);
   cut(second, *axes);
   Nest both = first;
   for (const Access& read : second.reads) {
-    if (is_written(first, read.buffer)) {
+    if (is_forwarded(read)) {
       if (place_among(first.writes, read) < 0) {
         return std::nullopt;
       }

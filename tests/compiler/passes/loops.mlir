@@ -1,6 +1,6 @@
 // One graph, from outlining to vectors.
 // RUN: nests() { plait-opt %s --plait-cluster --plait-split --plait-outline "$@"; }
-// RUN: fused() { nests --plait-interchange --plait-fuse-loops --canonicalize --cse "$@"; }
+// RUN: fused() { nests --plait-interchange --plait-fuse-loops --plait-fold --cse "$@"; }
 // RUN: nests | FileCheck %s --check-prefix=OUTLINE
 // RUN: nests --plait-interchange | FileCheck %s --check-prefix=INTERCHANGE
 // RUN: fused | FileCheck %s --check-prefix=FUSE
