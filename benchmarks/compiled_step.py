@@ -49,7 +49,7 @@ def parse_options() -> argparse.Namespace:
     add(
         "--model",
         action="append",
-        help=f"{', '.join(step.MODELS)} or a config.json; may repeat; gpt2, pythia and smol",
+        help=f"{', '.join(step.MODELS)} or a config.json; may repeat; by default four",
     )
     add("--precision", choices=step.DTYPES, default="fp32")
     add("--ranks", type=step.positive, default=1)
@@ -130,7 +130,7 @@ def main() -> None:
     options = parse_options()
     if not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
-    for model in options.model or ["gpt2", "pythia", "smol"]:
+    for model in options.model or ["gpt2", "gemma3", "pythia", "smol"]:
         compare(argparse.Namespace(**vars(options) | {"model": model}))
 
 

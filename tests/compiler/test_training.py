@@ -7,10 +7,12 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 from torch import distributed
+from transformers import AutoConfig
 
 from plait._native import core
 from plait.compiler import backend
 from plait.errors import PlaitError, UsageError
+from plait.models.graph_breaks import looping_classes
 from training.harness import Experiment, ragged_rows
 from training.test_experts import sparse
 from training.test_lora import LORA, assert_matches_peft
@@ -132,3 +134,10 @@ def test_a_compiler_that_cannot_be_loaded_stops_the_run_at_once(tmp_path, monkey
     output = Experiment(tmp_path, "gpt2").run(2, COMPILE, status=2)
     assert output.count("needs MLIR 22") == 1 and "Traceback" not in output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_mask_that_begins_past_a_window_is_no_loop():
+    config = AutoConfig.for_model("gemma3_text", num_attention_heads=4, num_key_value_heads=1)
+    assert looping_classes(config, 1024) == set()
+    (mixer,) = looping_classes(AutoConfig.for_model("mamba"), 1024)
+    assert mixer.__name__ == "MambaMixer"

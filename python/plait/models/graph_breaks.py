@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import update_wrapper
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from plait.errors import UsageError
 from plait.models.shrinking import shrunken
 
 # Linear attention takes 64 tokens at a time.
-_LENGTHS = 2, 70
+_LENGTHS = 2, 70, 140
 
 
 def mark_tokens(tree: object) -> None:
@@ -39,14 +40,19 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
 @torch.no_grad()
 def looping_classes(config: Any, seq_len: int) -> set[type]:
     """The modules that run more operators on more tokens, as a shrunken copy shows. Each length
-    would unroll into a graph of its own."""
+    would unroll into a graph of its own. One rise may be only a mask that begins, past a window."""
+    lengths = _LENGTHS if seq_len >= _LENGTHS[2] else (_LENGTHS[0], min(_LENGTHS[1], seq_len))
     with torch.random.fork_rng(devices=[]):
         try:
             small = shrunken(config, keeps_layers=False).eval()
         except UsageError:
             return set()
-        few, many = (_Calls.in_pass(small, min(tokens, seq_len)) for tokens in _LENGTHS)
-    return {type(module) for module in many if many[module] > few[module]}
+        counts = [_Calls.in_pass(small, min(tokens, seq_len)) for tokens in lengths]
+    return {
+        type(module)
+        for module in counts[-1]
+        if all(few[module] < many[module] for few, many in pairwise(counts))
+    }
 
 
 class _Calls(TorchFunctionMode):
