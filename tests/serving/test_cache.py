@@ -23,7 +23,7 @@ from plait import (
     parallelize_module,
 )
 from plait._native import core
-from plait.models.stock_tensor import split_stock_modules
+from plait.models.stock_tensor import OwnRandomness, split_stock_modules
 from plait.models.tensor_plan import TensorPlan
 from plait.serving import CacheReceiver, CacheSender, receiver
 from plait.transfer import Engine
@@ -182,7 +182,7 @@ def split(whole, group):
     for weight, (dim, unit) in plan.cuts.items():
         share = plan.share_of(weight.shape[dim] // unit)
         weight.data = weight.narrow(dim, share.offset * unit, share.size * unit).clone()
-    split_stock_modules(plan, torch.device("cpu"))
+    split_stock_modules(plan, OwnRandomness(torch.device("cpu"), group.rank()))
     return model
 
 
