@@ -7,7 +7,6 @@ otherwise idle machine.
 
 import argparse
 import json
-import os
 import re
 import tempfile
 from collections import Counter
@@ -128,8 +127,7 @@ def compare(options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = parse_options()
-    if not os.environ.get("OMP_NUM_THREADS"):
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
+    step.share_cores(options.ranks)
     for model in options.model or ["gpt2", "gemma3", "pythia", "smol"]:
         compare(argparse.Namespace(**vars(options) | {"model": model}))
 

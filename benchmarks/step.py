@@ -218,10 +218,14 @@ def compare(folder: Path, options: argparse.Namespace, precision: str) -> None:
     )
 
 
+def share_cores(ranks: int) -> None:
+    if not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+
+
 def main() -> None:
     options = parse_options()
-    if not os.environ.get("OMP_NUM_THREADS"):
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
+    share_cores(options.ranks)
     with tempfile.TemporaryDirectory(prefix="plait-bench-") as folder:
         write_inputs(Path(folder), options)
         for precision in options.precision or default_precisions(torch.device(options.device)):
