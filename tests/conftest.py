@@ -5,6 +5,7 @@ from pathlib import Path
 
 # Ranks are forked from this process, and no thread pool survives a fork.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Nor does CUDA, which the usual check starts.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PLAIT_TUNING"] = "off"  # The user's own table is neither read nor written.
 os.environ["PLAIT_DATA_CACHE"] = "off"

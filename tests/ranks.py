@@ -24,6 +24,18 @@ from plait import PeerLost, _native, init_device_mesh  # noqa: F401 (loaded once
 NETS = {"memory": {}, "tcp": {"PLAIT_NET": "tcp"}, "two-level": {"PLAIT_CLUSTERS": "0,0,1"}}
 
 
+def process_context(fresh):
+    """Fresh processes come from a server that has imported what they need, and used no GPU."""
+    if not fresh:
+        return multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("forkserver")
+    slow = ["pytest", "torch.distributed.tensor", "plait.verification", "plait.planning.auto"]
+    context.set_forkserver_preload(slow)
+    if (root := str(Path(__file__).parents[1])) not in sys.path:
+        sys.path.append(root)  # pytest names test modules from here.
+    return context
+
+
 def run_ranks(
     count,
     function,
@@ -45,13 +57,9 @@ def run_ranks(
     since neither CUDA nor autograd's device threads survive a fork. Fresh ranks need `function`
     to be at the top level of its module, and see nothing that the test has patched.
     """
-    if fresh is None:
-        fresh = torch.cuda.is_available()
-    context = multiprocessing.get_context("forkserver" if fresh else "fork")
-    if fresh:
-        context.set_forkserver_preload(["torch", "plait._native"])
-        if (root := str(Path(__file__).parents[1])) not in sys.path:
-            sys.path.append(root)  # pytest names test modules from here.
+    fresh = torch.cuda.is_available() if fresh is None else fresh
+    context = process_context(fresh)
+    settings = {**os.environ, **dict(settings)} if fresh else settings
     processes, pipes = [], []
     with tempfile.TemporaryDirectory() as folder:
         try:

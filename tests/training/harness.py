@@ -2,7 +2,6 @@
 
 import filecmp
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -17,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import plait.verification  # noqa: F401 (loaded once, for every run)
 from plait.launch import launch
+from ranks import process_context
 
 VOCABULARY = 67
 DENSE = dict(
@@ -81,7 +81,8 @@ def children_of(process):
     return []
 
 
-def _launch(log, *args):
+def _launch(log, settings, *args):
+    os.environ.update(settings)
     with open(log, "w") as sys.stdout:
         sys.stderr = sys.stdout
         os.dup2(sys.stdout.fileno(), 2)
@@ -117,12 +118,9 @@ class Experiment:
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
 
     def start_job(self, ranks, *overrides, verifies=False):
-        # Neither CUDA nor autograd's device threads survive a fork.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
         (log := self.folder / "log").write_text("")
-        job = context.Process(
-            target=_launch, args=(log, self.folder / "recipe.yaml", overrides, ranks, verifies)
-        )
+        arguments = (log, dict(os.environ), self.folder / "recipe.yaml", overrides, ranks, verifies)
+        job = process_context(torch.cuda.is_available()).Process(target=_launch, args=arguments)
         job.start()
         return job
 
