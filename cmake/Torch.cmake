@@ -3,7 +3,7 @@
 # dispatcher, so libtorch_cuda is never linked.
 execute_process(
   COMMAND ${CMAKE_COMMAND} -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} -W ignore -c
-          "import torch; print(torch.__path__[0], torch.__version__, int(torch.compiled_with_cxx11_abi()), sep=';')"
+          "import torch; print(torch.__path__[0], torch.__version__, int(torch.compiled_with_cxx11_abi()), int(bool(torch.version.cuda)), sep=';')"
   OUTPUT_VARIABLE torch_facts
   OUTPUT_STRIP_TRAILING_WHITESPACE
   ERROR_VARIABLE torch_error
@@ -12,7 +12,7 @@ if(torch_failed)
   message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Run `make setup`, or install torch "
                       "and then `pip install --no-build-isolation .`\n${torch_error}")
 endif()
-list(POP_FRONT torch_facts TORCH_ROOT TORCH_VERSION TORCH_CXX11_ABI)
+list(POP_FRONT torch_facts TORCH_ROOT TORCH_VERSION TORCH_CXX11_ABI TORCH_HAS_CUDA)
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Plait needs torch 2.11 or newer, not ${TORCH_VERSION}.")
 endif()

@@ -2,30 +2,20 @@
 // is reached through its dispatcher, so this builds against a torch without CUDA too.
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <map>
 #include <mutex>
 
-#include "base/error.h"
 #include "kernels/cuda/routines.h"
 #include "kernels/cuda_attention.h"
+#include "kernels/cuda_launch.h"
 #include "kernels/primitives.h"
 #include "layout/pieces.h"
 
 namespace plait::kernels {
 namespace {
-
-bool on_vector_boundary(const at::Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-}
-
-/// Copies the rare view that starts where a vector load would fault.
-at::Tensor vector_aligned(const at::Tensor& tensor) {
-  return on_vector_boundary(tensor) ? tensor : tensor.clone();
-}
 
 /// The kernels for packed documents take one width, so narrower values get zeros.
 at::Tensor as_wide_as(const at::Tensor& values, const at::Tensor& keys) {
@@ -33,7 +23,7 @@ at::Tensor as_wide_as(const at::Tensor& values, const at::Tensor& keys) {
   return missing > 0 ? at::constant_pad_nd(values, {0, missing}) : vector_aligned(values);
 }
 
-AttentionInputs vector_aligned(const AttentionInputs& inputs) {
+AttentionInputs aligned_and_widened(const AttentionInputs& inputs) {
   return {vector_aligned(inputs.query), vector_aligned(inputs.key),
           as_wide_as(inputs.value, inputs.key), inputs.mask, inputs.scale};
 }
@@ -67,21 +57,6 @@ const cuda::Routines* usable_cuda_routines(at::Device device) {
                "), so steps are slower. Rebuild Plait with a CUDA toolkit that suits the driver.");
   }
   return failure ? nullptr : routines;
-}
-
-/// Queues a kernel on torch's current stream, for the device and dtype of `like`.
-template <class Routine, class... Arguments>
-void queue_kernel(const char* name, Routine routine, const at::Tensor& like,
-                  Arguments... arguments) {
-  const at::Device device = like.device();
-  const c10::DeviceGuard guard(device);
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  const cuda::Launch launch{device.index(), stream.native_handle(),
-                            like.scalar_type() == at::kBFloat16};
-  if (const cuda::Failure failure = routine(launch, arguments...)) {
-    fail(name, "The kernel could not start on ", device, ": ", failure,
-         ". PLAIT_KERNELS=aten trains without it.");
-  }
 }
 
 class CudaPrimitives final : public Primitives {
@@ -162,7 +137,7 @@ class CudaPrimitives final : public Primitives {
   }
 
   Attended attend(const AttentionInputs& inputs) const override {
-    if (const auto fused = attend_on_cuda(vector_aligned(inputs))) {
+    if (const auto fused = attend_on_cuda(aligned_and_widened(inputs))) {
       return {fused->output.narrow(2, 0, inputs.value.size(2)).contiguous(), {}, fused->saved};
     }
     return needs_bias(inputs) ? AttentionKernel::sdpa().attend(inputs) : Primitives::attend(inputs);
@@ -172,7 +147,7 @@ class CudaPrimitives final : public Primitives {
                                      const at::Tensor& grad_output) const override {
     if (!result.saved.empty()) {
       const auto [query, key, value] = attend_backward_on_cuda(
-          vector_aligned(inputs), {as_wide_as(result.output, inputs.key), {}, result.saved},
+          aligned_and_widened(inputs), {as_wide_as(result.output, inputs.key), {}, result.saved},
           as_wide_as(grad_output, inputs.key));
       return {query, key, value.narrow(2, 0, inputs.value.size(2))};
     }

@@ -8,11 +8,15 @@ function(plait_find_nvcc result)
     return()
   endif()
   set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++17 -O2
-           -Xcompiler=-fPIC,-fno-strict-aliasing -Wno-deprecated-gpu-targets)
+           -Xcompiler=-fPIC,-fno-strict-aliasing -Wno-deprecated-gpu-targets --threads 0)
   # Code for sm_X0 runs on all of generation X, and the driver compiles the PTX for later ones.
   execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known
                   ERROR_QUIET)
-  foreach(architecture 70 75 80 90 100 120)
+  set(architectures 70 75 80 90 100 120)
+  if(NOT TORCH_HAS_CUDA) # They can never run, and their PTX shows that they compile.
+    set(architectures)
+  endif()
+  foreach(architecture IN LISTS architectures)
     if(known MATCHES "sm_${architecture}\n")
       list(APPEND nvcc -gencode=arch=compute_${architecture},code=sm_${architecture})
     endif()
@@ -38,13 +42,20 @@ endif()
 
 if(nvcc)
   message(STATUS "Building the CUDA kernels with nvcc ${CUDAToolkit_VERSION}")
-  add_custom_command(
-    OUTPUT routines.o
-    COMMAND ${nvcc} -I${PROJECT_SOURCE_DIR}/src -c ${CMAKE_CURRENT_SOURCE_DIR}/routines.cu -o routines.o
-    DEPENDS routines.cu routines.h table.h threads.h ${CUDAToolkit_NVCC_EXECUTABLE}
-    COMMENT "Building CUDA object routines.cu.o"
-    VERBATIM)
-  add_library(plait_cuda STATIC ${CMAKE_CURRENT_BINARY_DIR}/routines.o)
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cu)
+  add_library(plait_cuda STATIC)
+  foreach(source IN LISTS sources)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/${source}.o)
+    add_custom_command(
+      OUTPUT ${object}
+      COMMAND ${nvcc} -I${PROJECT_SOURCE_DIR}/src -MMD -MF ${object}.d
+              -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
+      DEPENDS ${source} ${CUDAToolkit_NVCC_EXECUTABLE}
+      DEPFILE ${object}.d
+      COMMENT "Building CUDA object ${source}.o"
+      VERBATIM)
+    target_sources(plait_cuda PRIVATE ${object})
+  endforeach()
   set_target_properties(plait_cuda PROPERTIES LINKER_LANGUAGE CXX)
   # A private, static runtime needs no CUDA library to load and never meets torch's.
   target_link_libraries(plait_cuda PRIVATE CUDA::cudart_static)

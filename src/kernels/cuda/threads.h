@@ -1,61 +1,11 @@
-// What each thread of a CUDA kernel does. This is plain C++17, so that tests can run it on the
-// host.
+// What each thread of the dense layers' kernels does. Offsets count packs.
 #pragma once
 
 #include <cfloat>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
 
-#ifdef __CUDACC__
-#define PLAIT_ANYWHERE __host__ __device__ __forceinline__
-#else
-#define PLAIT_ANYWHERE inline
-#endif
+#include "kernels/cuda/pack.h"
 
 namespace plait::kernels::cuda {
-
-/// CUDA's own type would tie this file to its headers.
-struct Bf16 {
-  Bf16() = default;
-
-  /// Rounds to the nearest, ties to even.
-  PLAIT_ANYWHERE explicit Bf16(float value) {
-    uint32_t wide = 0;
-    memcpy(&wide, &value, sizeof(wide));
-    const bool nan = (wide & 0x7fffffffU) > 0x7f800000U;
-    bits = nan ? 0x7fc0U : (wide + 0x7fffU + ((wide >> 16) & 1U)) >> 16;
-  }
-
-  PLAIT_ANYWHERE explicit operator float() const {
-    const uint32_t wide = uint32_t{bits} << 16;
-    float value = 0;
-    memcpy(&value, &wide, sizeof(value));
-    return value;
-  }
-
-  uint16_t bits;
-};
-
-/// Neighbouring elements that one instruction loads or stores. All offsets below count packs.
-template <class Element, int Lanes>
-struct alignas(sizeof(Element) * Lanes) Pack {
-  static constexpr int kLanes = Lanes;
-
-  PLAIT_ANYWHERE float operator[](int lane) const { return static_cast<float>(elements[lane]); }
-  PLAIT_ANYWHERE void set(int lane, float value) { elements[lane] = static_cast<Element>(value); }
-
-  Element elements[Lanes];
-};
-
-/// Calls `body` with a pack of 16 bytes if those divide `run` elements, else with a pack of one.
-template <class Body>
-auto with_pack(bool bf16, int64_t run, Body body) {
-  if (bf16) {
-    return run % 8 == 0 ? body(Pack<Bf16, 8>{}) : body(Pack<Bf16, 1>{});
-  }
-  return run % 4 == 0 ? body(Pack<float, 4>{}) : body(Pack<float, 1>{});
-}
 
 /// A thread turns one pack of a head's first half, and its partner in the second.
 template <class P>
@@ -84,8 +34,6 @@ struct Rotate {
     output[first + half] = new_y;
   }
 };
-
-PLAIT_ANYWHERE float logistic(float x) { return 1 / (1 + expf(-x)); }
 
 template <class P>
 struct SwiGluForward {
