@@ -24,14 +24,14 @@ class AttentionCall:
         self._native, self._width = native, 1
 
     def query(self, tensor: Tensor) -> None:
-        self._native.put(core.AttentionRole.query, tensor)
+        self._native.put(core.AttentionRole.queries, tensor)
         self._width = tensor.shape[-1]
 
     def key(self, tensor: Tensor) -> None:
-        self._native.put(core.AttentionRole.key, tensor)
+        self._native.put(core.AttentionRole.keys, tensor)
 
     def value(self, tensor: Tensor) -> None:
-        self._native.put(core.AttentionRole.value, tensor)
+        self._native.put(core.AttentionRole.values, tensor)
 
     def finish(self, scale: float | None = None) -> Tensor:
         return self._native.finish(self._width**-0.5 if scale is None else scale)

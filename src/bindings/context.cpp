@@ -51,10 +51,11 @@ void bind_context(py::module_& m) {
           },
           "key_heads"_a);
 
+  // A member named "value" would replace that property, which crashes torch 2.11's pybind11.
   py::enum_<AttentionCall::Role>(m, "AttentionRole")
-      .value("query", AttentionCall::Role::kQuery)
-      .value("key", AttentionCall::Role::kKey)
-      .value("value", AttentionCall::Role::kValue);
+      .value("queries", AttentionCall::Role::kQuery)
+      .value("keys", AttentionCall::Role::kKey)
+      .value("values", AttentionCall::Role::kValue);
   py::class_<AttentionCall>(m, "AttentionCall")
       .def("put", &AttentionCall::put, "role"_a, "tensor"_a, ReleaseGil())
       .def("finish", &AttentionCall::finish, "scale"_a, ReleaseGil());
