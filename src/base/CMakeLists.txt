@@ -1,5 +1,5 @@
-target_sources(plait_comm PRIVATE arena.cpp error.cpp gaps.cpp json.cpp origin.cpp settings.cpp
-                                  shared_object.cpp)
+target_sources(plait_comm PRIVATE arena.cpp error.cpp file.cpp gaps.cpp json.cpp mappings.cpp
+                                  origin.cpp settings.cpp shared_object.cpp)
 
 if(PLAIT_TRAIN)
   find_path(XXHASH_INCLUDE_DIR xxhash.h)

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -14,14 +15,19 @@ struct JsonFile {
   /// Throws a UsageError that goes on after "The file NAME".
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... flaw) const {
-    fail<UsageError>(operation, "The file ", name, flaw...);
+    fail<UsageError>(operation, "The file ", name, flaw..., way_out);
   }
 
+  /// The file's text, but no more than `most` bytes and one. A pipe is refused, not waited for.
+  std::string contents(size_t most, std::string_view remedy) const;
   /// Skips comments. Refuses a key that stands twice, deep nesting and long lists.
   nlohmann::json parse(std::string_view text) const;
+  /// Takes all that is JSON, and nothing else. Of two equal keys the last counts.
+  nlohmann::json parse_plainly(std::string_view text) const;
 
   std::string_view operation;
   std::string name;
+  std::string_view way_out = {};  ///< Ends every refusal.
 };
 
 /// On one line, in ASCII.
@@ -44,6 +50,9 @@ struct JsonValue {
   bool has(const char* key) const { return json.contains(key) && !json[key].is_null(); }
   JsonValue operator[](const char* key) const;
   std::vector<JsonValue> items_if_any(const char* key) const;
+  std::vector<JsonValue> items() const;
+  /// Of an object whose keys are data.
+  std::vector<std::pair<std::string, JsonValue>> members() const;
 
   int whole_number(int least = 0, int most = 1 << 20) const;
   double number(double least, double most) const;

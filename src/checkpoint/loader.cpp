@@ -20,7 +20,7 @@ Loader::Loader(storage::Path folder)
     : folder_(std::move(folder)), manifest_(storage::Manifest::read(folder_)) {
   std::vector<int64_t> room;
   for (const auto& [name, bytes, checksum] : manifest_.files) {
-    const storage::File file(folder_ / name, storage::File::Mode::kRead);
+    const File file(folder_ / name, File::Mode::kRead);
     if (file.size() != bytes) {
       storage::damaged(file.path(), "it has ", file.size(), " bytes, not ", bytes);
     }

@@ -71,8 +71,7 @@ Checksums::Checksums(const storage::Header& header) {
   table.resize(blocks);
 }
 
-SafetensorsReader::SafetensorsReader(const std::string& path)
-    : file_(path, storage::File::Mode::kRead) {
+SafetensorsReader::SafetensorsReader(const std::string& path) : file_(path, File::Mode::kRead) {
   int64_t length = -1;
   if (file_.size() >= kLengthBytes) {
     file_.read(0, &length, kLengthBytes);
@@ -228,7 +227,7 @@ void SafetensorsReader::read_bytes(const std::string& key, layout::Range span, c
 
 SafetensorsWriter::SafetensorsWriter(const std::string& path, const StoredTensors& tensors,
                                      const std::string& note)
-    : file_(path, storage::File::Mode::kCreate), unwritten_{{}, note} {
+    : file_(path, File::Mode::kCreate), unwritten_{{}, note} {
   for (const auto& [key, tensor] : tensors) {
     unwritten_.entries[key] = {type_name(tensor.dtype, key), tensor.shape};
   }

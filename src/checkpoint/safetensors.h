@@ -72,7 +72,7 @@ class SafetensorsReader {
                   const at::Tensor& target);
   void read_bytes(const std::string& key, layout::Range span, char* target);
 
-  storage::File file_;
+  File file_;
   storage::Header header_;
   uint64_t header_checksum_ = 0;
   Checksums checksums_;
@@ -93,7 +93,7 @@ class SafetensorsWriter {
   void finish() const;
 
  private:
-  storage::File file_;
+  File file_;
   storage::Header unwritten_;
   Checksums checksums_;
   int64_t table_offset_ = 0;

@@ -6,13 +6,12 @@
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 #include <set>
-#include <sstream>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/mappings.h"
 
 namespace plait::comm {
 namespace {
@@ -48,25 +47,6 @@ Segment create_segment(size_t lead, size_t bytes) {
   return segment;
 }
 
-// Moving pages that a file or another process backs would cut that tie without a word.
-void check_private(const void* memory, size_t bytes) {
-  auto next = reinterpret_cast<uintptr_t>(memory);
-  const uintptr_t end = next + bytes;
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; next < end && std::getline(maps, line);) {
-    uintptr_t low = 0;
-    uintptr_t high = 0;
-    char dash = 0;
-    std::string access;
-    std::istringstream(line) >> std::hex >> low >> dash >> high >> access;
-    if (low <= next && next < high && access == "rw-p") {
-      next = high;
-    }
-  }
-  require(next >= end, "share", "The ", bytes, " bytes at ", memory,
-          " are not all private, writable memory. They may be registered or shared already.");
-}
-
 }  // namespace
 
 Region::Region(size_t bytes)
@@ -81,7 +61,9 @@ Region::Region(void* memory, size_t bytes)
       bytes_(bytes),
       registered_(true),
       owner_(getpid()) {
-  check_private(memory, bytes);
+  // Moving pages that a file or another process backs would cut that tie without a word.
+  require(is_mapped_as(memory, bytes, "rw-p"), "share", "The ", bytes, " bytes at ", memory,
+          " are not all private, writable memory. They may be registered or shared already.");
   const size_t head = std::min(bytes, (kPageBytes - within_page(memory)) % kPageBytes);
   moved_ = data_ + head;
   if (const size_t whole = (bytes - head) / kPageBytes * kPageBytes; whole > 0) {
@@ -100,8 +82,8 @@ Region::~Region() {
   Moved::all().regions.erase(this);
   if (!make_private()) {
     is_offered(segment_) = false;  // The caller keeps the segment's pages instead.
-  } else if (getpid() ==
-             owner_) {  // Frees the pages although peers map them, and so withdraws too.
+  } else if (getpid() == owner_) {
+    // Frees the pages although peers map them, and so withdraws too.
     madvise(segment_.data(), segment_.size(), MADV_REMOVE);
   }
 }

@@ -2,7 +2,6 @@
 #include "compiler/cache.h"
 
 #include <dlfcn.h>
-#include <llvm/ADT/SmallString.h>
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/raw_ostream.h>
@@ -11,6 +10,7 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
+#include "base/file.h"
 
 namespace plait::compiler {
 namespace {
@@ -50,16 +50,11 @@ std::string cached(const std::string& folder, const std::string& key,
   std::string code = build();
   std::ignore =
       llvm::sys::fs::create_directories(folder, /*IgnoreExisting=*/true, llvm::sys::fs::owner_all);
-  int descriptor = -1;
-  llvm::SmallString<128> draft;
-  if (!llvm::sys::fs::createUniqueFile(path + ".%%%%%%%%", descriptor, draft)) {
-    llvm::raw_fd_ostream stream(descriptor, /*shouldClose=*/true);
-    stream << heading(code) << '\n' << code;
-    stream.close();
-    if (stream.has_error() || llvm::sys::fs::rename(draft, path)) {
-      stream.clear_error();
-      std::ignore = llvm::sys::fs::remove(draft);
-    }
+  try {  // It needs no sync, since the checksum tells an entry that a crash cut short.
+    const Draft draft(path);
+    draft.write(heading(code) + '\n' + code);
+    draft.publish();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next process builds it again.
   }
   return code;
 }

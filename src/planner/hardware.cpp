@@ -126,7 +126,7 @@ std::string_view name_of(Precision precision) {
 }
 
 Device Device::parse(std::string_view json, Precision precision, std::string_view source) {
-  const JsonFile file{"hardware", std::string(source)};
+  const JsonFile file{.operation = "hardware", .name = std::string(source)};
   const nlohmann::json tree = file.parse(json);
   const JsonValue root{tree, file};
   root.expect(tree.is_object(), "Write an object, as docs/planner.md describes.");

@@ -5,12 +5,12 @@
 
 #include <cstring>
 #include <fstream>
-#include <limits>
 #include <optional>
 #include <span>
 #include <system_error>
 #include <vector>
 
+#include "base/mappings.h"
 #include "comm/plugins/network_table.h"
 
 namespace plait::comm {
@@ -56,20 +56,6 @@ bool find_port(VerbsPort& own, const GidMatcher& matches) {
     }
   }
   return false;
-}
-
-bool has_private_pages(const plait_memory_t& memory) {
-  auto next = reinterpret_cast<uintptr_t>(memory.address);
-  const uintptr_t last = next + memory.bytes - 1;
-  std::ifstream maps("/proc/self/maps");
-  uintptr_t start = 0;
-  uintptr_t end = 0;
-  char dash = 0;
-  for (std::string access; next <= last && maps >> std::hex >> start >> dash >> end >> access;
-       maps.ignore(std::numeric_limits<std::streamsize>::max(), '\n')) {
-    next = start <= next && next < end && access.ends_with('s') ? end : next;
-  }
-  return next <= last;
 }
 
 }  // namespace
@@ -120,7 +106,7 @@ VerbsRegistration::VerbsRegistration(const VerbsPort& port, const plait_memory_t
       memory.device != nullptr ? ", which needs DMA-BUF or a peer memory module in the kernel"
                                : "");
   if (memory.device == nullptr && ibv_is_fork_initialized() == IBV_FORK_DISABLED &&
-      has_private_pages(memory)) {
+      !is_mapped_as(memory.address, memory.bytes, "*s")) {
     fail("verbs", "Cannot ", action, ": on this kernel a fork may take its pages from the NIC. ",
          "Use plait_mem_alloc, register whole pages, or set RDMAV_FORK_SAFE=1.");
   }

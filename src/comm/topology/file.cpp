@@ -3,8 +3,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -122,17 +120,6 @@ std::string list_field(const char* key, const std::vector<Item>& items) {
   return concat(",\n      \"", key, "\": [", lines, lines.empty() ? "]" : "\n      ]");
 }
 
-std::string contents_of(const std::string& file) {
-  std::error_code error;
-  const uintmax_t bytes = std::filesystem::file_size(file, error);
-  std::string text(error ? 0 : std::min<uintmax_t>(bytes, kMostFileBytes + 1), '\0');
-  if (error || !std::ifstream(file, std::ios::binary).read(text.data(), std::ssize(text))) {
-    topology_file(file).refuse(" cannot be read: ", error ? error.message() : system_error_text(),
-                               ". Put it on every host, or unset ", kTopologySetting, '.');
-  }
-  return text;
-}
-
 }  // namespace
 
 std::vector<Machine> parse_machines(std::string_view text, const std::string& file) {
@@ -172,7 +159,9 @@ std::optional<Machine> written_machine(const std::string& host) {
   if (!file) {
     return std::nullopt;
   }
-  for (Machine& machine : parse_machines(contents_of(*file), *file)) {
+  const std::string text = topology_file(*file).contents(
+      kMostFileBytes, concat("Put it on every host, or unset ", kTopologySetting, '.'));
+  for (Machine& machine : parse_machines(text, *file)) {
     for (const std::string& name : {host, host.substr(0, host.find('.'))}) {
       if (fnmatch(machine.name.c_str(), name.c_str(), FNM_CASEFOLD) == 0) {
         return std::move(machine);

@@ -1,22 +1,15 @@
 #include "comm/tuning/table.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
-#include <cerrno>
 #include <chrono>
-#include <cstdio>
-#include <fstream>
-#include <memory>
-#include <nlohmann/json.hpp>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
 #include "base/settings.h"
+#include "base/text.h"
 #include "comm/tuning/memo.h"
 
 namespace plait::comm {
@@ -25,138 +18,73 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr uint64_t kVersion = 1;
-constexpr uintmax_t kLongestFile = uintmax_t{16} << 20;
-constexpr uint64_t kLargestBurst = uint64_t{1} << 30;
+constexpr int kVersion = 1;
+constexpr size_t kLongestFile = size_t{16} << 20;
+constexpr int kLargestBurst = 1 << 30;
 constexpr auto kLockPatience = std::chrono::seconds(10);
 
 std::pair<Collective, int> key_of(const Choice& choice) {
   return {choice.collective, choice.size_class};
 }
 
-/// A name from the file, fit for a message.
-std::string shown(const std::string& name) {
-  return Json(name.substr(0, 120)).dump(-1, ' ', false, Json::error_handler_t::replace);
+JsonFile table_file(const std::string& name) {
+  return {"tuning", name, " Or delete it, or set PLAIT_TUNING to another file or to off."};
 }
 
-class Reader {
- public:
-  explicit Reader(fs::path path) : path_(std::move(path)) {}
-
-  Table read() { return read(parse()); }
-
-  Table read(const Json& root) {
-    const uint64_t version = number(root, "version");
-    require(version <= kVersion, "tuning", "The table ", path_.string(), " has version ", version,
-            ", and this release reads up to version ", kVersion,
-            ". Upgrade Plait, or set PLAIT_TUNING to another file or to off.");
-    expect(version > 0, "has the version 0");
-    const Json& topologies = field(root, "topologies");
-    expect(topologies.is_object(), "has \"topologies\" that are not an object");
-    Table table;
-    for (const auto& [signature, collectives] : topologies.items()) {
-      table[signature] = read_topology(signature, collectives);
-    }
-    return table;
+Choice read_choice(Collective collective, const JsonValue& entry) {
+  const JsonValue bytes = entry["bytes"];
+  bytes.expect(bytes.json.is_number_unsigned() && std::has_single_bit(bytes.json.get<uint64_t>()),
+               "Write a power of two, without quotes.");
+  const size_t burst = entry["burst"].whole_number(1, kLargestBurst);
+  const auto algorithm = find_algorithm(entry["algorithm"].text());
+  entry["algorithm"].expect(algorithm.has_value(), "There is no such algorithm. Correct it.");
+  Method method = {*algorithm, burst};
+  if (entry.has("variant")) {
+    method.variant = entry["variant"].whole_number(0, kLastVariant);
   }
-
- private:
-  template <class... Parts>
-  [[noreturn]] void refuse(const Parts&... flaw) const {
-    fail<UsageError>("tuning", "The table ", path_.string(), ' ', flaw..., where_,
-                     ". Correct or delete it, or set PLAIT_TUNING to another file or to off.");
+  if (entry.has("kernel")) {
+    const JsonValue kernel = entry["kernel"];
+    kernel.expect(kernel.json.is_boolean(), "Write true or false, without quotes.");
+    method.kernel = kernel.json.get<bool>();
+    kernel.expect(
+        !method.kernel || (collective == Collective::kAllReduce && kernel_has(*algorithm)),
+        "The kernel has only all_reduce by direct and two_shot. Leave it out.");
   }
+  return {collective, size_class_of(bytes.json.get<uint64_t>()), method};
+}
 
-  template <class... Parts>
-  void expect(bool holds, const Parts&... flaw) const {
-    if (!holds) {
-      refuse(flaw...);
-    }
-  }
-
-  Json parse() const {
-    std::error_code error;
-    const uintmax_t bytes = fs::file_size(path_, error);
-    expect(!error, "is not a readable file");
-    expect(bytes <= kLongestFile, "has ", bytes, " bytes, more than the limit of ", kLongestFile);
-    std::ifstream file(path_, std::ios::binary);
-    expect(file.is_open(), "cannot be opened: ", system_error_text());
-    try {
-      return Json::parse(file);
-    } catch (const Json::parse_error& flaw) {
-      refuse("is not JSON in UTF-8 at byte ", flaw.byte);
-    } catch (const Json::out_of_range&) {
-      refuse("holds a number that is too large");
-    } catch (const std::ios::failure&) {
-      refuse("cannot be read");
+Choices read_choices(const JsonValue& collectives) {
+  const auto name = [](Collective known) { return name_of(known); };
+  Choices choices;
+  for (const auto& [key, entries] : collectives.members()) {
+    const auto collective = std::ranges::find(kTunedCollectives, key, name);
+    entries.expect(collective != kTunedCollectives.end(), "Put it under one of ",
+                   listed(kTunedCollectives, name), '.');
+    for (const JsonValue& entry : entries.items()) {
+      const Choice choice = read_choice(*collective, entry);
+      entry["bytes"].expect(std::ranges::count(choices, key_of(choice), key_of) == 0,
+                            "Give one choice for each size.");
+      choices.push_back(choice);
     }
   }
+  std::ranges::sort(choices, {}, key_of);
+  return choices;
+}
 
-  const Json& field(const Json& object, const char* name) const {
-    expect(object.contains(name), "lacks \"", name, '"');
-    return object[name];
+/// Keys that it does not know are passed over, since a later release may have written them.
+Table parse_table(const JsonFile& file, std::string_view text) {
+  const Json json = file.parse_plainly(text);
+  const JsonValue root{json, file};
+  if (const int version = root["version"].whole_number(1); version > kVersion) {
+    file.refuse(" has version ", version, ", and this release reads up to version ", kVersion,
+                ". Upgrade Plait.");
   }
-
-  uint64_t number(const Json& object, const char* name) const {
-    const Json& value = field(object, name);
-    expect(value.is_number_unsigned(), "has a \"", name, "\" that is not a bare whole number");
-    return value.get<uint64_t>();
+  Table table;
+  for (const auto& [signature, collectives] : root["topologies"].members()) {
+    table[signature] = read_choices(collectives);
   }
-
-  Choices read_topology(const std::string& signature, const Json& collectives) {
-    where_ = concat(" under ", shown(signature));
-    expect(collectives.is_object(), "has no object of collectives");
-    Choices choices;
-    for (const auto& [name, entries] : collectives.items()) {
-      where_ = concat(" under ", shown(signature));
-      const auto collective = std::ranges::find(kTunedCollectives, name,
-                                                [](Collective known) { return name_of(known); });
-      expect(collective != kTunedCollectives.end(), "has the unknown collective ", shown(name));
-      where_ += concat(", ", name);
-      expect(entries.is_array(), "has no list of choices");
-      for (const Json& entry : entries) {
-        choices.push_back(read_choice(*collective, entry));
-      }
-    }
-    where_ = concat(" under ", shown(signature));
-    std::ranges::sort(choices, {}, key_of);
-    if (const auto twice = std::ranges::adjacent_find(choices, {}, key_of);
-        twice != choices.end()) {
-      refuse("has two choices for ", name_of(twice->collective), " of ",
-             uint64_t{1} << twice->size_class, " bytes");
-    }
-    return choices;
-  }
-
-  Choice read_choice(Collective collective, const Json& entry) const {
-    const uint64_t bytes = number(entry, "bytes");
-    expect(std::has_single_bit(bytes), "has \"bytes\": ", bytes, ", which is no power of two,");
-    const uint64_t burst = number(entry, "burst");
-    expect(burst > 0 && burst <= kLargestBurst, "has \"burst\": ", burst,
-           ", which is not from 1 to ", kLargestBurst, ',');
-    const Json& name = field(entry, "algorithm");
-    expect(name.is_string(), "has an \"algorithm\" that is not a name");
-    const auto algorithm = find_algorithm(name.get<std::string>());
-    expect(algorithm.has_value(), "has the unknown algorithm ", shown(name.get<std::string>()));
-    Method method = {*algorithm, burst};
-    if (entry.contains("variant")) {
-      const uint64_t variant = number(entry, "variant");
-      expect(variant <= kLastVariant, "has \"variant\": ", variant, ", which is above ",
-             kLastVariant, ',');
-      method.variant = static_cast<int>(variant);
-    }
-    if (entry.contains("kernel")) {
-      expect(entry["kernel"].is_boolean(), "has a \"kernel\" that is neither true nor false");
-      method.kernel = entry["kernel"].get<bool>();
-      expect(!method.kernel || (collective == Collective::kAllReduce && kernel_has(*algorithm)),
-             "names the kernel, which has only all_reduce by direct and two_shot,");
-    }
-    return {collective, size_class_of(bytes), method};
-  }
-
-  fs::path path_;
-  std::string where_;
-};
+  return table;
+}
 
 Json json_of(const Table& table) {
   Json topologies = Json::object();
@@ -178,66 +106,46 @@ Json json_of(const Table& table) {
   return {{"version", kVersion}, {"topologies", topologies}};
 }
 
-[[noreturn]] void cannot_save(const fs::path& path, const std::string& reason) {
-  fail<UsageError>("tuning", "Cannot save the table ", path.string(), ": ", reason,
-                   ". Set PLAIT_TUNING to a file that can be written, or to off.");
+/// Runs `step`, which uses the file system, and words its failure.
+void saving(const fs::path& path, const std::function<void()>& step) {
+  const auto refuse = [&](std::string_view reason) {
+    fail<UsageError>("tuning", "Cannot save the table ", path.string(), ". ", reason,
+                     " Set PLAIT_TUNING to a file that can be written, or to off.");
+  };
+  try {
+    step();
+  } catch (const fs::filesystem_error& error) {
+    refuse(error.code().message() + '.');
+  } catch (const Error& error) {
+    refuse(error.message());
+  }
 }
 
-struct CloseFile {
-  void operator()(FILE* file) const { std::fclose(file); }
-};
-using OpenFile = std::unique_ptr<FILE, CloseFile>;
-
-/// The next contents of a file, kept beside it. While one exists, other writers wait.
-class Draft {
+/// The next contents of the table. While one exists, other writers wait.
+class Revision {
  public:
-  explicit Draft(const fs::path& path) : path_(path) {
-    std::error_code error;
-    target_ = fs::weakly_canonical(fs::absolute(path), error);  // A link stays a link.
-    if (!error) {
-      fs::create_directories(target_.parent_path(), error);
-    }
-    if (error) {
-      cannot_save(path_, error.message());
-    }
-    lock_folder();
-    name_ = concat(target_.string(), '.', getpid(), '.',
-                   std::chrono::system_clock::now().time_since_epoch().count());
-    file_.reset(std::fopen(name_.c_str(), "wxe"));
-    if (!file_) {
-      cannot_save(path_, system_error_text());
-    }
+  explicit Revision(const fs::path& path) : path_(path) {
+    saving(path, [&] {
+      const fs::path target = fs::weakly_canonical(fs::absolute(path));  // A link stays a link.
+      fs::create_directories(target.parent_path());
+      require(folder_.emplace(target.parent_path(), File::Mode::kRead).lock(kLockPatience),
+              "tuning", "Another process keeps its folder locked.");
+      draft_.emplace(target);
+    });
   }
-  ~Draft() { unlink(name_.c_str()); }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
 
-  void publish(const std::string& text) const {
-    if (std::fputs(text.c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0 ||
-        fsync(fileno(file_.get())) != 0 || std::rename(name_.c_str(), target_.c_str()) != 0) {
-      cannot_save(path_, system_error_text());
-    }
+  void publish(const Table& table) const {
+    saving(path_, [&] {
+      draft_->write(json_of(table).dump(1) + '\n');
+      draft_->sync();
+      draft_->publish();
+    });
   }
 
  private:
-  /// Goes on without the lock where the file system has none.
-  void lock_folder() {
-    folder_.reset(std::fopen(target_.parent_path().c_str(), "re"));
-    const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
-    while (folder_ && flock(fileno(folder_.get()), LOCK_EX | LOCK_NB) != 0 &&
-           errno == EWOULDBLOCK) {
-      if (std::chrono::steady_clock::now() > deadline) {
-        cannot_save(path_, "another process keeps its folder locked");
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    }
-  }
-
   fs::path path_;
-  fs::path target_;
-  std::string name_;
-  OpenFile folder_;
-  OpenFile file_;
+  std::optional<File> folder_;
+  std::optional<Draft> draft_;
 };
 
 }  // namespace
@@ -270,7 +178,15 @@ std::optional<fs::path> table_path() {
 
 Table read_table(const fs::path& path) {
   std::error_code hidden;  // As in a container that runs one user with another's HOME.
-  return fs::exists(path, hidden) ? Reader(path).read() : Table();
+  if (!fs::exists(path, hidden)) {
+    return {};
+  }
+  const JsonFile file = table_file(path);
+  const std::string text = file.contents(kLongestFile, "Make it a readable file.");
+  if (text.size() > kLongestFile) {
+    file.refuse(" has more than the limit of ", kLongestFile, " bytes. Shorten it.");
+  }
+  return parse_table(file, text);
 }
 
 Choices load_choices(const std::string& signature) {
@@ -279,20 +195,20 @@ Choices load_choices(const std::string& signature) {
     const Table table = {{signature, path ? read_table(*path)[signature] : Choices()}};
     return json_of(table).dump();
   });
-  return Reader("of the checkpoint").read(Json::parse(answer, nullptr, false))[signature];
+  return parse_table(table_file("in the checkpoint"), answer)[signature];
 }
 
 void check_can_save(const fs::path& path) {
   read_table(path);
-  const Draft draft(path);
+  const Revision trial(path);
 }
 
 Choices save_verdicts(const fs::path& path, const std::string& signature,
                       const std::vector<Verdict>& verdicts) {
-  const Draft draft(path);
+  const Revision revision(path);
   Table table = read_table(path);
   table[signature] = revised(table[signature], verdicts);
-  draft.publish(json_of(table).dump(1) + '\n');
+  revision.publish(table);
   return table[signature];
 }
 

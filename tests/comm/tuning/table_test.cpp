@@ -87,29 +87,48 @@ TEST_F(TableTest, ReadsAByteOrderMarkAndWindowsLineEnds) {
   EXPECT_EQ(load_choices("pair"), (Choices{{Collective::kAllReduce, 10, kRing}}));
 }
 
+TEST_F(TableTest, PassesOverUnknownKeysAndTakesTheLastOfEqualOnes) {
+  std::string others;
+  for (int number = 0; number < 2000; ++number) {
+    others += concat(R"("other )", number, R"(": {}, )");
+  }
+  write(concat(R"({"version": 1, "later": )", std::string(50, '['), std::string(50, ']'),
+               R"(, "topologies": {)", others, R"("pair": {"all_reduce": [{"bytes": 1024, )",
+               R"("algorithm": "tree", "algorithm": "ring", "burst": 65536, "later": 1}]}}})"));
+  EXPECT_EQ(load_choices("pair"), (Choices{{Collective::kAllReduce, 10, kRing}}));
+}
+
 TEST_F(TableTest, AFlawedFileIsNamedAndNeverOverwritten) {
   const std::string entry = R"({"bytes": 8, "algorithm": "ring", "burst": 64})";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "is not JSON"},
+      {"// Saving would lose this.\n" + with_entries(entry), "is not JSON at line 1"},
       {with_entries(entry).substr(0, 40), "is not JSON"},
-      {std::string(100'000, '[') + std::string(100'000, ']'), "lacks \"version\""},
+      {std::string(100'000, '[') + std::string(100'000, ']'), "at its top. Give it \"version\""},
       {std::string((16 << 20) + 1, ' '), "more than the limit"},
       {R"({"version": 2, "anything": []})", "reads up to version 1. Upgrade Plait"},
       {R"({"version": 1e999})", "too large"},
-      {R"({"version": 1})", "lacks \"topologies\""},
-      {R"({"version": 1, "topologies": []})", "not an object"},
-      {R"({"version": 1, "topologies": {"pair": 3}})", "under \"pair\""},
-      {R"({"version": 1, "topologies": {"pair": {"send": []}}})", "unknown collective \"send\""},
-      {with_entries("7"), R"(lacks "bytes" under "pair", all_reduce)"},
-      {with_entries(R"({"bytes": 12, "algorithm": "ring", "burst": 64})"), "no power of two"},
-      {with_entries(R"({"bytes": -8, "algorithm": "ring", "burst": 64})"), "bare whole number"},
-      {with_entries(R"({"bytes": 8, "algorithm": "ring", "burst": 0})"), "not from 1 to"},
-      {with_entries(R"({"bytes": 8, "algorithm": "rng", "burst": 64})"), "algorithm \"rng\""},
+      {R"({"version": 1})", "Give it \"topologies\""},
+      {R"({"version": 1, "topologies": []})", "has [] at topologies. Write an object"},
+      {R"({"version": 1, "topologies": {"pair": 3}})",
+       R"(has 3 at topologies."pair". Write an object)"},
+      {R"({"version": 1, "topologies": {"pair": {"send": []}}})",
+       R"(at topologies."pair"."send". Put it under one of barrier, broadcast)"},
+      {with_entries("7"), R"(has 7 at topologies."pair"."all_reduce"[0]. Give it "bytes")"},
+      {with_entries(R"({"bytes": 12, "algorithm": "ring", "burst": 64})"),
+       "[0].bytes. Write a power of two"},
+      {with_entries(R"({"bytes": -8, "algorithm": "ring", "burst": 64})"),
+       "[0].bytes. Write a power of two"},
+      {with_entries(R"({"bytes": 8, "algorithm": "ring", "burst": 0})"),
+       "[0].burst. Write a whole number from 1 to"},
+      {with_entries(R"({"bytes": 8, "algorithm": "rng", "burst": 64})"),
+       "[0].algorithm. There is no such algorithm"},
       {with_entries(R"({"bytes": 8, "algorithm": "direct", "burst": 64, "kernel": 1})"),
-       "neither true nor false"},
+       "[0].kernel. Write true or false"},
       {with_entries(R"({"bytes": 8, "algorithm": "ring", "burst": 64, "kernel": true})"),
        "only all_reduce by direct and two_shot"},
-      {with_entries(entry + ',' + entry), "two choices for all_reduce of 8 bytes"}};
+      {with_entries(entry + ',' + entry),
+       R"(has 8 at topologies."pair"."all_reduce"[1].bytes. Give one choice)"}};
   for (const auto& [text, flaw] : cases) {
     write(text);
     const std::string message = refusal_of([] { load_choices("another"); });
@@ -122,7 +141,7 @@ TEST_F(TableTest, AFlawedFileIsNamedAndNeverOverwritten) {
 }
 
 TEST_F(TableTest, RefusesPlacesThatCannotHoldATable) {
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "is not a readable file",
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "cannot be read: Is a directory",
                       refusal_of([&] { read_table(folder_); }));
   write("a file");
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "Cannot save the table",
