@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <numeric>
 
 #include "base/error.h"
 
@@ -68,8 +67,7 @@ std::optional<Phases::Failure> Phases::end(const std::optional<std::string>& fai
   std::vector<std::string> reports;
   try {
     meet_peers();
-    store_.set(key("report", rank_), failure ? concat(name, '\0', *failure) : name);
-    reports = await_reports(name);
+    reports = exchange_reports(name, failure ? concat(name, '\0', *failure) : name);
     meet_peers();
     part();
   } catch (const c10::Error& error) {
@@ -127,26 +125,12 @@ std::string Phases::key(const char* topic, int peer) const {
   return concat(topic, '/', begun_, '/', peer);
 }
 
-std::vector<std::string> Phases::await_reports(const std::string& name) {
-  std::vector<std::string> reports(ranks_);
+std::vector<std::string> Phases::exchange_reports(const std::string& name, const std::string& own) {
   std::vector<Pulse> pulses(ranks_);
-  std::vector<int> late(ranks_);
-  std::iota(late.begin(), late.end(), 0);
-  const auto reported = [&](int peer) {
-    const auto report = store_.find(key("report", peer));
-    if (report) {
-      reports[peer] = *report;
-    } else {
-      check_late(peer, name, pulses[peer]);
-    }
-    return report.has_value();
-  };
-  for (const auto start = comm::Clock::now();; comm::pause_polling(start)) {
-    std::erase_if(late, reported);
-    if (late.empty()) {
-      return reports;
-    }
-  }
+  // `check_late` has the deadlines.
+  return comm::exchange(store_, {rank_, ranks_}, concat("report/", begun_), own,
+                        comm::Duration::max(),
+                        [&](int peer) { check_late(peer, name, pulses[peer]); });
 }
 
 void Phases::check_late(int peer, const std::string& name, Pulse& pulse) {

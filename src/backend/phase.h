@@ -41,7 +41,7 @@ class Phases {
   void meet_peers();
   bool is_gone(int peer) const;
   std::string key(const char* topic, int peer) const;
-  std::vector<std::string> await_reports(const std::string& name);
+  std::vector<std::string> exchange_reports(const std::string& name, const std::string& own);
   void check_late(int peer, const std::string& name, Pulse& pulse);
   void part();
   [[noreturn]] void blame_for_store(const std::string& name, const std::exception& error) const;

@@ -14,12 +14,17 @@ using Clock = std::chrono::steady_clock;
 using Duration = std::chrono::milliseconds;
 
 inline constexpr auto kNever = Clock::time_point::max();
+/// Added to the clock, a longer one could overflow.
+inline constexpr Duration kLongestTimeout = std::chrono::years(10);
 
-/// Without a limit, never.
-inline Clock::time_point deadline_in(std::optional<Duration> limit) {
-  constexpr Duration kLongest = std::chrono::years(1);  // Keeps the sum from overflowing.
-  return limit ? Clock::now() + std::min(*limit, kLongest) : kNever;
+/// Safe for any `timeout`, however long. Without one, never.
+inline Clock::time_point deadline_after(std::optional<Duration> timeout) {
+  return timeout ? Clock::now() + std::clamp(*timeout, Duration(0), kLongestTimeout) : kNever;
 }
+
+/// What a rank allows its own part of a collective step. The others, which wait for `timeout`, are
+/// then still there to hear why it failed.
+constexpr Duration own_share_of(Duration timeout) { return timeout / 4 * 3; }
 
 /// Between two looks of a spinning thread.
 inline void relax() {
@@ -57,6 +62,10 @@ std::vector<std::string> exchange(KeyValueStore& store, const Group& group,
                                   const std::string& topic, const std::string& value,
                                   Duration timeout,
                                   const std::function<void(int)>& check_late = nullptr);
+
+/// A collective. Returns what its argument returned on each rank. If that throws an Error on any
+/// rank, all throw a UsageError with its text.
+using Gather = std::function<std::vector<std::string>(const std::function<std::string()>&)>;
 
 /// Sleeps between two polls of a store: briefly at first, longer as the wait grows.
 void pause_polling(Clock::time_point waiting_since);

@@ -103,6 +103,8 @@ struct Call {
   uint64_t count = 0;  ///< Elements in the buffer, or in each rank's part if it has parts.
 
   bool operator==(const Call&) const = default;
+  /// Of `count` elements.
+  size_t bytes() const { return count * size_of(type); }
   /// Whether the three enumerations are in range, which a call from the wire need not be.
   bool is_valid() const {
     return static_cast<int>(collective) < kCollectives && static_cast<int>(type) < kMovedTypes &&

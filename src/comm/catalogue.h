@@ -61,9 +61,7 @@ class Catalogue {
   template <class Item>
   using ByCollective = std::array<Item, kCollectives>;
 
-  static int size_class_of(const Call& call) {
-    return comm::size_class_of(call.count * size_of(call.type));
-  }
+  static int size_class_of(const Call& call) { return comm::size_class_of(call.bytes()); }
   // Whether partial results are priced as twice as wide. Rarer cases than half types are not.
   static bool widens(const Call& call) {
     return reduces(call.collective) && is_floating(call.type) && size_of(call.type) == 2;

@@ -62,6 +62,10 @@ struct Communicator::Parts {
     }
   }
 
+  Gather gather(std::string_view operation) {
+    return gather_through(engine, fabric.group(), operation);
+  }
+
   bool has_device_library() {
     const Library* const library = libraries.find(0);
     return library != nullptr && library->takes_device_memory();
@@ -104,19 +108,14 @@ bool Communicator::open_all_reduce_kernel() {
   Catalogue& catalogue = parts_->catalogue;
   if (catalogue.kernel() == nullptr) {
     catalogue.offer_kernel(KernelLeaf::open(
-        parts_->fabric,
-        [&](const auto& action) {
-          return gather_answers(parts_->engine, group(), "connect", action);
-        },
+        parts_->fabric, parts_->gather("connect"),
         [&](size_t bytes, bool on_device) { return open({bytes, on_device}, false); }));
   }
   return catalogue.kernel() != nullptr;
 }
 
 void Communicator::join_library(int variant) {
-  parts_->libraries.join(variant, timeout(), [&](const std::function<std::string()>& action) {
-    return gather_answers(parts_->engine, group(), "connect", action);
-  });
+  parts_->libraries.join(variant, timeout(), parts_->gather("connect"));
 }
 
 std::vector<int> Communicator::join_variants() {
@@ -260,7 +259,8 @@ std::shared_ptr<Window> Communicator::open(const WindowWish& wish, bool is_for_u
 std::shared_ptr<void> Communicator::share(std::string_view operation,
                                           const std::function<std::shared_ptr<Region>()>& create) {
   std::shared_ptr<Region> region;
-  const auto answers = gather_answers(parts_->engine, group(), operation, [&] {
+  const Gather gather = parts_->gather(operation);
+  const auto answers = gather([&] {
     region = create();
     return region ? concat(region->segment().address(), ' ', region->segment().size()) : "";
   });
@@ -273,7 +273,7 @@ std::shared_ptr<void> Communicator::share(std::string_view operation,
     for (int peer = 0; peer < ranks(); ++peer) {
       std::istringstream(answers[peer]) >> addresses[peer] >> sizes[peer];
     }
-    gather_answers(parts_->engine, group(), operation, [&] {
+    gather([&] {
       parts_->regions.add(region, rank(), addresses, sizes);
       return "";
     });
@@ -288,9 +288,7 @@ std::shared_ptr<void> Communicator::expose(std::string_view operation,
                                            bool on_device) {
   RemoteMemory* const remote = remote_memory_of(parts_->fabric);
   return remote == nullptr ? memory
-                           : remote->share(memory, bytes, on_device, [&](const auto& action) {
-                               return gather_answers(parts_->engine, group(), operation, action);
-                             });
+                           : remote->share(memory, bytes, on_device, parts_->gather(operation));
 }
 
 std::unique_ptr<Communicator> Communicator::split(int colour, int key) {

@@ -109,7 +109,7 @@ std::shared_ptr<Request> Engine::submit(std::vector<Task> tasks, RequestOptions 
 }
 
 bool Engine::wait(const Request& request, std::optional<Duration> limit) {
-  if (!await([&] { return request.is_done(); }, deadline_in(limit))) {
+  if (!await([&] { return request.is_done(); }, deadline_after(limit))) {
     return false;
   }
   if (request.failure()) {

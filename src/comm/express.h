@@ -17,15 +17,15 @@ class Express {
 
   /// Given that the method is direct.
   bool serves(const Call& call) const {
-    return (kServed >> static_cast<int>(call.collective) & 1) != 0 &&
-           call.count * size_of(call.type) < limit_ && call.reduction != Reduction::kScaledSum;
+    return (kServed >> static_cast<int>(call.collective) & 1) != 0 && call.bytes() < limit_ &&
+           call.reduction != Reduction::kScaledSum;
   }
 
   /// As in Executor.
   void begin(const Task& task, const Header& heading) {
     task_ = &task;
     heading_ = heading;
-    heading_.bytes = task.call.count * size_of(task.call.type);
+    heading_.bytes = task.call.bytes();
     sent_ = collected_ = 0;
     done_ = false;
   }

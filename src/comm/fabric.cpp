@@ -203,6 +203,12 @@ Status Fabric::status(int rank) const {
   return rank == group_.rank ? journal_->read() : to(rank).status(rank);
 }
 
+bool Fabric::are_on_one_host(const std::vector<int>& ranks) const {
+  return std::ranges::all_of(ranks, [&](int rank) {
+    return processes_[rank].shares_host_with(processes_[ranks.front()]);
+  });
+}
+
 bool Fabric::is_stopped(int rank) const {
   return processes_[rank].domain == processes_[group_.rank].domain &&
          processes_[rank].state() == Process::State::kStopped;

@@ -29,6 +29,8 @@ class Fabric {
   const Group& group() const { return group_; }
   const Topology& topology() const { return topology_; }
   const Process& process(int rank) const { return processes_[rank]; }
+  /// By their processes, whichever way their messages take.
+  bool are_on_one_host(const std::vector<int>& ranks) const;
   /// On the most crowded machine, and at least 1.
   double ranks_per_core() const { return ranks_per_core_; }
   /// "ranks 2x4; machines 2; ranks per core 1; AMD EPYC"

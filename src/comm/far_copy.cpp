@@ -74,8 +74,7 @@ FarCopy::FarCopy(const Fabric& fabric)
 bool FarCopy::suits(const Task& task) const {
   const Call& call = task.call;
   return memory_->directory().is_in_use() && !task.method && !fabric_.has_libraries() &&
-         (call.count * size_of(call.type) >= RemoteMemory::kLeastBytes ||
-          call.collective == Collective::kAllToAllV) &&
+         (call.bytes() >= RemoteMemory::kLeastBytes || call.collective == Collective::kAllToAllV) &&
          (!reduces(call.collective) ||
           (host_count_ == ranks_ && call.collective != Collective::kReduce &&
            call.reduction != Reduction::kScaledSum));
@@ -132,12 +131,12 @@ size_t FarCopy::largest_offered() const {
   const auto largest = [](const Offer& offer) -> size_t { return offer.output.offset; };
   const Call& call = task_->call;
   return call.collective == Collective::kAllToAllV ? largest(std::ranges::max(offers_, {}, largest))
-                                                   : call.count * size_of(call.type);
+                                                   : call.bytes();
 }
 
 void FarCopy::plan() {
   const Call& call = task_->call;
-  const size_t bytes = call.count * size_of(call.type);
+  const size_t bytes = call.bytes();
   std::vector<Portion> blocks = shares_of(bytes, ranks_);
   if (call.collective == Collective::kAllReduce) {
     plan_reduction(blocks[rank_], blocks[0].count, blocks[rank_].offset);

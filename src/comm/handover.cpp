@@ -19,7 +19,7 @@ Handover::Handover(const Fabric& fabric, int peer)
 
 Handover::Fate Handover::fate_of(const Task& send) {
   if (!fate_) {
-    const size_t bytes = send.call.count * size_of(send.call.type);
+    const size_t bytes = send.call.bytes();
     auto [registration, location] =
         send.call.collective == Collective::kSend && bytes >= RemoteMemory::kLeastBytes
             ? memory_.directory().find(send.input, bytes, send.on_device)
@@ -57,7 +57,7 @@ bool Handover::hear(const Header& header, const std::byte* payload) {
 
 bool Handover::take(const Task& receive) {
   const Call& call = receive.call;
-  const size_t bytes = call.count * size_of(call.type);
+  const size_t bytes = call.bytes();
   if (call.type == offer_.call.type && call.count == offer_.call.count &&
       !fabric_.status(peer_).failure) {
     into_ = memory_.directory().find(receive.output, bytes, receive.on_device).registration;

@@ -11,8 +11,6 @@ constexpr Lane kLane = Lane::kPointToPoint;
 // Fragments for each peer in one `advance`, so that a long message holds up nothing else.
 constexpr int kTurn = 4;
 
-size_t bytes_of(const Call& call) { return call.count * size_of(call.type); }
-
 Target output_of(const Task& receive, size_t offset) {
   return {.data = static_cast<std::byte*>(receive.output) + offset, .on_device = receive.on_device};
 }
@@ -92,7 +90,7 @@ bool Mailbox::send_to(int peer) {
     sends.pop_front();
     return true;
   }
-  const size_t left = bytes_of(task.call) - send.done;
+  const size_t left = task.call.bytes() - send.done;
   const bool stays_on_device =
       task.on_device && left > 0 && (to_self || fabric_.to(peer).reaches_devices());
   const size_t bytes = std::min(stays_on_device ? kLongestPayload : kLongestFragment, left);
@@ -114,7 +112,7 @@ bool Mailbox::send_to(int peer) {
     transport.post(kLane, {&peer, 1}, header, task.on_device ? room : payload.data);
   }
   send.done += bytes;
-  send.posted = send.done == bytes_of(task.call);
+  send.posted = send.done == task.call.bytes();
   return true;
 }
 
@@ -179,7 +177,7 @@ void Mailbox::accept(int peer, const Header& header, const Source& payload) {
     }
   }
   if (!arriving || header.call != (*arriving)->call ||
-      header.bytes > bytes_of(header.call) - (*arriving)->arrived) {
+      header.bytes > header.call.bytes() - (*arriving)->arrived) {
     fail("receive", "A fragment from ", fabric_.group().name(peer), " does not fit its message. ",
          "Give every rank the same build of Plait.");
   }
@@ -191,7 +189,7 @@ void Mailbox::accept(int peer, const Header& header, const Source& payload) {
     fabric_.copy(payload, output_of(*arrival->receive.task, arrival->arrived), header.bytes);
   }
   arrival->arrived += header.bytes;
-  if (arrival->arrived == bytes_of(arrival->call)) {
+  if (arrival->arrived == arrival->call.bytes()) {
     arriving.reset();
     settle(arrival);
   }
@@ -209,7 +207,7 @@ void Mailbox::deliver(Arrivals::iterator arrival, const Transfer& receive) {
 }
 
 void Mailbox::settle(Arrivals::iterator arrival) {
-  if (arrival->receive.task != nullptr && arrival->arrived == bytes_of(arrival->call)) {
+  if (arrival->receive.task != nullptr && arrival->arrived == arrival->call.bytes()) {
     finish(arrival->receive);
     arrivals_.erase(arrival);
   }

@@ -15,10 +15,8 @@ namespace {
 constexpr std::string_view kSurvives = "survives";
 
 std::string create_id(const Fabric& fabric, const std::vector<int>& members, Duration timeout) {
-  const bool one_host = std::ranges::all_of(members, [&](int member) {
-    return fabric.process(member).shares_host_with(fabric.process(members.front()));
-  });
-  return create_unique_id(one_host ? Reach::kThisHost : Reach::kNetwork, timeout);
+  return create_unique_id(fabric.are_on_one_host(members) ? Reach::kThisHost : Reach::kNetwork,
+                          timeout);
 }
 
 Group group_of(const Group& parent, const std::vector<int>& members) {
@@ -73,8 +71,6 @@ std::string await_list(const Fabric& fabric, int first, Duration timeout) {
   }
 }
 
-}  // namespace
-
 std::vector<std::string> gather_answers(Engine& engine, const Group& group,
                                         std::string_view operation,
                                         const std::function<std::string()>& action) {
@@ -110,6 +106,12 @@ std::vector<std::string> gather_answers(Engine& engine, const Group& group,
     require(!failed, operation, "On ", group.name(rank), ": ", texts.back());
   }
   return texts;
+}
+
+}  // namespace
+
+Gather gather_through(Engine& engine, const Group& group, std::string_view operation) {
+  return std::bind_front(gather_answers, std::ref(engine), std::cref(group), operation);
 }
 
 std::optional<Meeting> agree_on_split(Engine& engine, const Fabric& fabric, int colour, int key) {

@@ -10,11 +10,8 @@
 
 namespace plait::comm {
 
-/// A collective. Returns what `action` returned on each rank. If it throws
-/// an Error on any rank, all throw a UsageError with its text.
-std::vector<std::string> gather_answers(Engine& engine, const Group& group,
-                                        std::string_view operation,
-                                        const std::function<std::string()>& action);
+/// Its errors name `operation`. All three must outlive it.
+Gather gather_through(Engine& engine, const Group& group, std::string_view operation);
 
 struct Meeting {
   std::string id;

@@ -1,7 +1,5 @@
 #include "comm/seat.h"
 
-#include <sched.h>
-
 #include <iomanip>
 #include <sstream>
 #include <utility>
@@ -9,6 +7,7 @@
 #include "base/settings.h"
 #include "base/text.h"
 #include "comm/process.h"
+#include "comm/topology/machine.h"
 #include "comm/vendor/library.h"
 
 namespace plait::comm {
@@ -78,11 +77,9 @@ Seat Seat::own(const Group& group, const Equipment& equipment) {
               ". Give it such a device, or choose another library.");
     }
   }
-  cpu_set_t allowed;
-  CPU_ZERO(&allowed);
-  sched_getaffinity(0, sizeof(allowed), &allowed);
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &allowed)) {
+  const hardware::Cores allowed = hardware::cores_of(0);
+  for (int core = 0; std::cmp_less(core, allowed.size()); ++core) {
+    if (allowed[core]) {
       seat.cores.insert(core);
     }
   }

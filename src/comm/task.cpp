@@ -108,7 +108,7 @@ void check_even(const Task& task, int rank, int ranks) {
   const auto [inputs, outputs] = parts_of(call, rank, ranks);
   check_buffer(call, "input", task.input, inputs * call.count);
   check_buffer(call, "output", task.output, outputs * call.count);
-  const size_t part = call.count * size_of(call.type);
+  const size_t part = call.bytes();
   const Span input(task.input, 0, inputs * part);
   const Span output(task.output, 0, outputs * part);
   if (input.overlaps(output) && input.start + (inputs > outputs ? rank * part : 0) !=

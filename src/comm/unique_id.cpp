@@ -1,7 +1,6 @@
 #include "comm/unique_id.h"
 
 #include <algorithm>
-#include <iostream>
 #include <sstream>
 #include <thread>
 #include <utility>
@@ -160,7 +159,7 @@ std::string create_unique_id(Reach reach, Duration lifetime) {
     try {
       serve_store(std::move(doorway), id.token, deadline);
     } catch (const std::exception& error) {  // There is no caller left to tell.
-      std::cerr << "plait: stopped serving a unique id. " << error.what() << '\n';
+      notify("connect", concat("Stopped serving a unique id. ", error.what()));
     }
   }).detach();
   return id.text();

@@ -23,8 +23,7 @@ ZeroCopy::ZeroCopy(const Regions& regions, const Group& group)
 bool ZeroCopy::may_serve(const Task& task) const {
   const Call& call = task.call;
   return regions_.are_in_use() && !task.method && call.reduction != Reduction::kScaledSum &&
-         (call.count * size_of(call.type) >= kLeastBytes ||
-          call.collective == Collective::kAllToAllV);
+         (call.bytes() >= kLeastBytes || call.collective == Collective::kAllToAllV);
 }
 
 void ZeroCopy::offer(const Task& task, std::span<Offer> offers) {
@@ -147,7 +146,7 @@ void ZeroCopy::pull(const Task& task, std::span<const Offer> offers) {
 void ZeroCopy::finish(const Task& task) {
   regions_.count_call();
   if (output_.region) {
-    output_.region->import_edges(task.output, task.call.count * size_of(task.call.type));
+    output_.region->import_edges(task.output, task.call.bytes());
   }
   decline();
 }

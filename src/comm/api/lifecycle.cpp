@@ -19,11 +19,10 @@ namespace {
 
 static_assert(kLongestUniqueId < PLAIT_UNIQUE_ID_BYTES);
 
-/// Capped, so that adding it to a clock's nanoseconds cannot overflow.
 Duration duration_of(int64_t milliseconds, std::string_view operation, std::string_view argument) {
   require(milliseconds > 0, operation, "`", argument, "` must be positive, not ", milliseconds,
           ".");
-  return std::min<Duration>(Duration(milliseconds), std::chrono::years(10));
+  return std::min(Duration(milliseconds), kLongestTimeout);
 }
 
 plait_comm_t handle_of(std::unique_ptr<Communicator> communicator) {

@@ -12,8 +12,8 @@
 #include <utility>
 
 #include "comm/conformance/encoding.h"
+#include "comm/net/descriptor.h"
 #include "comm/net/segment.h"
-#include "comm/net/socket.h"
 #include "comm/numbering.h"
 #include "comm/reduce.h"
 

@@ -43,7 +43,7 @@ Call call_of_size(Collective collective, DataType type, Reduction reduction, siz
 }
 
 size_t size_of(const Call& call, int ranks) {
-  return call.count * size_of(call.type) * count_parts(call.collective, ranks);
+  return call.bytes() * count_parts(call.collective, ranks);
 }
 
 double bus_factor(Collective collective, int ranks) {
@@ -77,7 +77,7 @@ Workload::Workload(const Call& call, int rank, int ranks, const Buffers& buffers
       input_(static_cast<std::byte*>(buffers.first.get())),
       output_(in_place ? input_ : static_cast<std::byte*>(buffers.second.get())) {
   if (in_place && input_count_ != output_count_) {
-    (input_count_ < output_count_ ? input_ : output_) += rank * call.count * size_of(call.type);
+    (input_count_ < output_count_ ? input_ : output_) += rank * call.bytes();
   }
   if (is_point_to_point(call.collective)) {
     tasks_ = {Task::send(input_, call.count, call.type, (rank + 1) % ranks),

@@ -96,7 +96,7 @@ unsigned Convoy::held_up() const {
 
 Clock::time_point Convoy::deadline() const {
   if (is_gone_) {
-    return Clock::time_point::max();
+    return kNever;
   }
   for (size_t index = 0; index < links_.size(); ++index) {
     if (!courier_.is_abandoned(index) && courier_.rail(index).watch().revents != 0) {
@@ -124,7 +124,7 @@ void Convoy::serve(std::span<const pollfd> polled) {
     }
     const std::string failure = was_used ? courier_.rail(index).failure().value_or("") : "";
     const auto is_fault = [&] {
-      return !failure.empty() && !links_[index].is_given_up && gone_at_ == Clock::time_point::max();
+      return !failure.empty() && !links_[index].is_given_up && gone_at_ == kNever;
     };
     // A peer that leaves may fail its rail, and have closed the lifeline only since the poll.
     if (polled[2 * index + 1].revents != 0 || is_fault()) {
@@ -183,7 +183,7 @@ void Convoy::judge(size_t index, Clock::time_point now) {
     if (std::exchange(link.is_dead, false)) {
       notify("network", concat("The ", link.name, " works again."));
     }
-    link.silent_since = link.doubted_until = Clock::time_point::max();
+    link.silent_since = link.doubted_until = kNever;
     return;
   }
   link.silent_since = std::min(link.silent_since, now);

@@ -54,8 +54,8 @@ class Convoy {
   struct Link {
     Socket lifeline;
     std::string name;
-    Clock::time_point silent_since = Clock::time_point::max();
-    Clock::time_point doubted_until = Clock::time_point::max();
+    Clock::time_point silent_since = kNever;
+    Clock::time_point doubted_until = kNever;
     bool is_dead = false;
     bool is_given_up = false;
   };
@@ -76,7 +76,7 @@ class Convoy {
   Courier courier_;
   std::vector<Link> links_;  // Closed first, so that the peer takes no rail's end for a fault.
   std::array<Waiter, Courier::kChannels> waiters_;
-  Clock::time_point gone_at_ = Clock::time_point::max();
+  Clock::time_point gone_at_ = kNever;
   bool is_gone_ = false;
 };
 

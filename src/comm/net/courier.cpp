@@ -129,7 +129,7 @@ void Courier::transmit(Clock::time_point now) {
 }
 
 Clock::time_point Courier::deadline() const {
-  auto earliest = Clock::time_point::max();
+  auto earliest = kNever;
   for (const Track& track : tracks_) {
     earliest = std::min(earliest, track.path.deadline());
   }

@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "comm/net/descriptor.h"
 
 namespace plait::comm {
 namespace {

@@ -76,7 +76,7 @@ bool Hauler::serve(std::span<const pollfd> polled) {
   if (const auto now = Clock::now(); now >= probe_at_) {
     const bool is_idle =
         std::ranges::all_of(lines_, [](const Line& line) { return line.pieces.empty(); });
-    probe_at_ = is_idle && due_.empty() ? Clock::time_point::max() : now + kBetweenProbes;
+    probe_at_ = is_idle && due_.empty() ? kNever : now + kBetweenProbes;
     convoy_.probe();
   }
   return !issue() || has_ended;

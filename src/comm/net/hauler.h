@@ -64,7 +64,7 @@ class Hauler {
   std::vector<Line> lines_;
   std::deque<Piece> due_;
   std::string failure_ = "Its links are closed.";
-  Clock::time_point probe_at_ = Clock::time_point::max();
+  Clock::time_point probe_at_ = kNever;
 };
 
 }  // namespace plait::comm

@@ -15,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "comm/net/descriptor.h"
 #include "comm/net/socket.h"
 
 namespace plait::comm {

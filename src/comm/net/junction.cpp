@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "comm/net/descriptor.h"
 #include "comm/plugins/network_table.h"
 
 namespace plait::comm {
@@ -68,7 +69,7 @@ std::map<int, std::vector<Junction>> connect_junctions(Rendezvous& rendezvous,
   std::map<int, std::vector<Junction>> junctions;
   const auto step = [&](const char* topic, const auto& action) {
     rendezvous.step(topic, [&] {
-      const auto deadline = deadline_after(rendezvous.timeout() / 4 * 3);
+      const auto deadline = deadline_after(own_share_of(rendezvous.timeout()));
       for (const int peer : peers) {
         junctions[peer].resize(links[peer].size());
         for (size_t index = 0; index < links[peer].size(); ++index) {
@@ -98,7 +99,7 @@ std::map<int, std::vector<Junction>> connect_junctions(Rendezvous& rendezvous,
     }
     link.front() = {};
     junction.lifeline = std::move(link.back());
-    junction.lifeline.keep_alive(silence_limit(rendezvous.timeout()));
+    junction.lifeline.keep_alive(rendezvous.timeout());
   });
   return junctions;
 }

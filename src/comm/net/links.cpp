@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "comm/net/descriptor.h"
 #include "comm/net/handshake.h"
 
 namespace plait::comm {
@@ -102,7 +103,7 @@ class Porter {
     for (;;) {
       std::vector<pollfd> descriptors = {stop_.watch()};
       doorway.watch(descriptors);
-      poll_until(descriptors, Clock::time_point::max());
+      poll_until(descriptors, kNever);
       if (descriptors.front().revents != 0) {
         return;
       }
@@ -230,8 +231,7 @@ Links connect_links(Rendezvous& rendezvous, const std::vector<int>& peers, const
     }
     const Token token = Listing::parse(listings[0], group.name(0)).token;
     porter.emplace(std::move(*doorway), token, group.rank, links);
-    // Leaves time to publish the cause before the other ranks give up on this one.
-    const auto deadline = deadline_after(rendezvous.timeout() / 4 * 3);
+    const auto deadline = deadline_after(own_share_of(rendezvous.timeout()));
     std::map<size_t, Detours> detours;
     for (size_t turn = 0; turn < peers.size(); ++turn) {
       const int peer = peers[(group.rank + turn) % peers.size()];  // Not all at the same door.

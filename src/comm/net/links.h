@@ -20,10 +20,4 @@ using Link = std::array<Socket, kLanes + 1>;
 std::vector<std::vector<Link>> connect_links(Rendezvous& rendezvous, const std::vector<int>& peers,
                                              const Wiring& wiring);
 
-/// How long a peer's host may be out of reach before the link is given up.
-inline std::chrono::seconds silence_limit(Duration timeout) {
-  using std::chrono::seconds;
-  return std::chrono::ceil<seconds>(std::clamp<Duration>(timeout, seconds(3), seconds(120)));
-}
-
 }  // namespace plait::comm

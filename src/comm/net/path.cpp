@@ -41,7 +41,7 @@ bool Path::has_room() const {
 
 Clock::time_point Path::deadline() const {
   if (flights_.empty()) {
-    return Clock::time_point::max();
+    return kNever;
   }
   const auto wait = round_trip_.value_or(0s) +
                     std::max(is_reliable_ ? kLeastWaitForDeath : kLeastWaitForLoss, 4 * deviation_);

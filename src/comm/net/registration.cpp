@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "comm/net/descriptor.h"
 #include "comm/plugins/network_table.h"
 
 namespace plait::comm {

@@ -78,7 +78,7 @@ Relay::Relay(Rendezvous& rendezvous, const std::vector<int>& peers, const Wiring
         memory_.emplace(network_, wiring.device, haulers_, work_);
       }
       thread_ = std::thread([this] { serve(); });
-      await_links(rendezvous.group(), deadline_after(rendezvous.timeout() / 4 * 3));
+      await_links(rendezvous.group(), deadline_after(own_share_of(rendezvous.timeout())));
       return "";
     });
   } catch (...) {

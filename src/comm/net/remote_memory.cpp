@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include "comm/net/descriptor.h"
+
 namespace plait::comm {
 namespace {
 

@@ -15,9 +15,6 @@ namespace plait::comm {
 /// The relay's thread moves the reads on.
 class RemoteMemory {
  public:
-  /// As `gather_answers`.
-  using Gather = std::function<std::vector<std::string>(const std::function<std::string()>&)>;
-
   /// Below this, a call is not worth the offers. Shared memory buffers as much of a send.
   static constexpr size_t kLeastBytes = (size_t{256} << 10) + 1;
   static constexpr size_t kScratchBytes = size_t{16} << 20;

@@ -10,45 +10,10 @@
 
 #include "comm/bootstrap.h"
 #include "comm/net/address.h"
+#include "comm/net/descriptor.h"
 #include "comm/net/pipe.h"
 
 namespace plait::comm {
-
-/// Owns a file descriptor that no child inherits, whether or not it calls exec. Otherwise a data
-/// loader's worker would keep the connections of a dead rank open.
-class Descriptor {
- public:
-  Descriptor() = default;
-  /// Keeps what `open` returns. If that is -1, `errno` tells why.
-  explicit Descriptor(const std::function<int()>& open);
-  Descriptor(Descriptor&& other) noexcept;
-  Descriptor& operator=(Descriptor&& other) noexcept;
-  ~Descriptor();
-
-  /// -1 if there is none, as in a child forked since.
-  int number() const;
-  explicit operator bool() const { return number() >= 0; }
-
- private:
-  int number_ = -1;
-  unsigned generation_ = 0;
-};
-
-/// Wakes a thread that sleeps in `poll`.
-class Wakeup {
- public:
-  Wakeup();
-
-  /// Ready from `ring` until `clear`.
-  pollfd watch() const { return {descriptor_.number(), POLLIN, 0}; }
-  void ring() const;
-  void clear() const;
-  /// Whether this is a forked child's copy.
-  bool is_inherited() const { return !descriptor_; }
-
- private:
-  Descriptor descriptor_;
-};
 
 /// A TCP socket that never blocks and never raises a signal.
 class Socket final : public Pipe {
@@ -78,8 +43,9 @@ class Socket final : public Pipe {
 
   /// Has the kernel take no more while it has yet to send this much.
   void limit_unsent(int bytes) const;
-  /// Ends the connection once the other host has been out of reach for about `limit`.
-  void keep_alive(std::chrono::seconds limit) const;
+  /// Ends the connection once the other host has been out of reach for about `timeout`, taken to be
+  /// from 3 to 120 seconds.
+  void keep_alive(Duration timeout) const;
   /// For a connection within one host, where there is no congestion to avoid.
   void send_unpaced() const;
 
@@ -89,18 +55,5 @@ class Socket final : public Pipe {
 
   Descriptor descriptor_;
 };
-
-/// Safe for any `timeout`, however long.
-Clock::time_point deadline_after(Duration timeout);
-
-/// Sleeps until a descriptor is ready, and returns false if `deadline` comes first.
-bool poll_until(std::span<pollfd> descriptors, Clock::time_point deadline);
-bool poll_until(pollfd descriptor, Clock::time_point deadline);
-
-/// Throws unless this process can open `count` more descriptors.
-void require_descriptors(size_t count);
-
-/// Throws "Cannot `action`", with the reason in `errno` and its remedy if there is one.
-[[noreturn]] void fail_system_call(std::string_view action);
 
 }  // namespace plait::comm

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "comm/net/descriptor.h"
 #include "comm/net/stream.h"
 #include "comm/process.h"
 

@@ -34,7 +34,7 @@ using Pipes = std::array<std::unique_ptr<Pipe>, kLanes + 1>;
 Pipes pipes_of(Link& link, const Rendezvous& rendezvous, int peer) {
   const std::vector<Process>& processes = rendezvous.processes();
   // Not on the lanes, where a peer may rightly leave data unread for any time.
-  link.back().keep_alive(silence_limit(rendezvous.timeout()));
+  link.back().keep_alive(rendezvous.timeout());
   Pipes pipes;
   for (size_t channel = 0; channel < pipes.size(); ++channel) {
     if (channel < kLanes && processes[peer].shares_host_with(processes[rendezvous.group().rank])) {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "comm/net/descriptor.h"
 #include "comm/net/socket.h"
 #include "comm/net/socket_networks.h"
 #include "comm/net/wire.h"

@@ -80,7 +80,7 @@ class DeviceLeaf final : public KernelLeaf {
 
   void launch() {
     const Call& call = task_->call;
-    const size_t even = ceil_div(call.count * size_of(call.type), kBlocks);
+    const size_t even = ceil_div(call.bytes(), kBlocks);
     Work work = work_of(*task_, method_, std::clamp(even, kShortestPiece, kDeviceSlot));
     const size_t blocks = std::clamp<size_t>(ceil_div(work.bytes, work.piece), 1, kBlocks);
     Formula formula = *formula_for(number_of(call.type), number_of(call.reduction));

@@ -20,8 +20,7 @@ class KernelLeaf {
   /// A declined call is declined by every rank, and takes another method.
   enum class State : uint8_t { kRunning, kDone, kDeclined };
 
-  /// Two collectives: as `gather_answers`, and one that opens a window of so many bytes.
-  using Gather = std::function<std::vector<std::string>(const std::function<std::string()>&)>;
+  /// A collective that opens a window of so many bytes.
   using OpenWindow = std::function<std::shared_ptr<Window>(size_t bytes, bool on_device)>;
 
   /// A collective. Null on every rank unless all are on one host, and all can run the kernel: on

@@ -18,7 +18,7 @@ inline Work work_of(const Task& task, const Method& method, size_t longest) {
                              static_cast<uint64_t>(call.reduction) << 2 | shots;
   return {.input = static_cast<const char*>(task.input),
           .output = static_cast<char*>(task.output),
-          .bytes = call.count * size_of(call.type),
+          .bytes = call.bytes(),
           .piece = piece,
           .call = call_bits ^ piece << 44,  // Ranks that cut it differently would mix up pieces.
           .shots = shots};

@@ -15,7 +15,7 @@
 #include <sstream>
 
 #include "base/error.h"
-#include "comm/net/socket.h"
+#include "comm/net/descriptor.h"
 
 namespace plait::comm::hardware {
 namespace {

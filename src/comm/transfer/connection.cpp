@@ -81,7 +81,7 @@ pollfd Connection::watch() const {
 }
 
 Clock::time_point Connection::deadline() const {
-  return requests_.empty() && is_named() ? Clock::time_point::max() : moved_at_ + depot_.timeout;
+  return requests_.empty() && is_named() ? kNever : moved_at_ + depot_.timeout;
 }
 
 void Connection::pump() {

@@ -43,7 +43,7 @@ struct Engine::State {
   State(Depot depot, Reach reach) : depot(std::move(depot)), doorway(open_doorway(reach)) {}
 
   Peer add(Socket socket, const Endpoint& endpoint) {
-    socket.keep_alive(std::clamp(std::chrono::ceil<std::chrono::seconds>(depot.timeout), 3s, 120s));
+    socket.keep_alive(depot.timeout);
     const Peer peer = ++last_peer;
     connections.try_emplace(peer, depot, peer, std::make_unique<Socket>(std::move(socket)),
                             concat(endpoint));
@@ -226,8 +226,7 @@ Engine::Engine(const std::optional<std::string>& name, Reach reach, Duration tim
           " printable ASCII characters.");
   require(timeout > 0ms, "engine", "The timeout is ", timeout.count(), " ms. Make it positive.");
   state_ = std::make_unique<State>(
-      Depot{name ? *name : name_of_process(), std::min<Duration>(timeout, std::chrono::years(10))},
-      reach);
+      Depot{name ? *name : name_of_process(), std::min(timeout, kLongestTimeout)}, reach);
   address_ = EngineAddress{state_->token, state_->doorway->offers().front().endpoint}.text();
   state_->thread = std::thread(&State::serve, state_.get());
 }

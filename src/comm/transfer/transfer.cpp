@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "comm/net/socket.h"
+#include "comm/net/descriptor.h"
 
 namespace plait::comm::transfer {
 

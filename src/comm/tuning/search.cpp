@@ -84,7 +84,7 @@ Method fastest_method(const Track& track, const Call& call, bool kernel) {
   }
   const Method leader = fastest(track, call, methods);
   // All bursts above what a rank sends in the whole call play it in one piece.
-  const size_t whole = call.count * size_of(call.type) * track.topology.ranks();
+  const size_t whole = call.bytes() * track.topology.ranks();
   methods = {leader};
   for (const size_t burst : kBursts) {
     const auto plays_alike = [&](Method other) {

@@ -194,16 +194,14 @@ class Opening {
 OpenWindow open_window(const WindowWish& wish, const Fabric& fabric, Engine& engine,
                        const std::shared_ptr<Porter>& porter,
                        const std::function<std::unique_ptr<Fabric>()>& link) {
-  const auto together = [&](const std::function<std::string()>& action) {
-    return gather_answers(engine, fabric.group(), kOpening, action);
-  };
+  const Gather gather = gather_through(engine, fabric.group(), kOpening);
   Opening opening(wish, fabric, porter->next_number());
-  const bool all_map = opening.hear(together([&] { return opening.prepare(engine.timeout); }));
+  const bool all_map = opening.hear(gather([&] { return opening.prepare(engine.timeout); }));
   if (!all_map && !porter->is_connected()) {
     porter->connect(link());
   }
   std::shared_ptr<Window> window;
-  together([&] {
+  gather([&] {
     window = std::make_shared<Window>(opening.map(), porter);
     return "";
   });

@@ -155,7 +155,7 @@ std::shared_ptr<Request> Porter::start(Window& window, const Access& access,
 bool Porter::wait(const Request& request, std::optional<Duration> limit) {
   if (!request.is_done()) {
     Lock lock = enter();
-    await(lock, [&] { return request.is_done(); }, deadline_in(limit));
+    await(lock, [&] { return request.is_done(); }, deadline_after(limit));
     hand_over();
   }
   if (!request.is_done()) {
