@@ -5,6 +5,8 @@
 #include <set>
 #include <tuple>
 
+#include "base/text.h"
+
 namespace plait::comm {
 namespace {
 
@@ -28,10 +30,8 @@ std::string describe_disagreement(const Group& group, const Call& own, int peer,
 }
 
 std::string join(const std::vector<std::string>& items, size_t most, const char* separator) {
-  std::string text;
-  for (size_t i = 0; i < std::min(items.size(), most); ++i) {
-    text += (i == 0 ? "" : separator) + items[i];
-  }
+  const std::string text =
+      listed(std::span(items).first(std::min(items.size(), most)), {}, separator);
   return items.size() > most ? concat(text, separator, "and ", items.size() - most, " more") : text;
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace plait::layout {
 
@@ -75,18 +76,16 @@ Placements abridged(const Placements& placements) {
 
 std::string describe(const Placements& placements) {
   constexpr std::array kNames = {"sum", "avg", "max", "min"};
-  std::string text;
-  for (const auto& [kind, reduction, dim, order] : abridged(placements)) {
-    text += text.empty() ? "" : ", ";
-    if (kind == Placement::Kind::kShard) {
-      text += concat("Shard(", dim, order > 0 ? concat(", order=", order) : "", ')');
-    } else {
-      text += kind == Placement::Kind::kReplicate
-                  ? "Replicate()"
-                  : concat("Partial(", kNames.at(static_cast<size_t>(reduction)), ')');
+  const auto name = [&](const Placement& placement) {
+    const auto& [kind, reduction, dim, order] = placement;
+    if (placement.is_shard()) {
+      return concat("Shard(", dim, order > 0 ? concat(", order=", order) : "", ')');
     }
-  }
-  return '(' + text + ')';
+    return placement.is_replicate()
+               ? "Replicate()"
+               : concat("Partial(", kNames.at(static_cast<size_t>(reduction)), ')');
+  };
+  return '(' + listed(abridged(placements), name) + ')';
 }
 
 }  // namespace plait::layout

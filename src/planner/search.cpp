@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <deque>
+#include <iomanip>
 #include <map>
 #include <queue>
 #include <set>
@@ -50,11 +50,11 @@ int complexity_of(const Layout& layout) {
 }
 
 std::string seconds_text(double seconds) {
-  const bool is_short = seconds < 0.1;
-  std::array<char, 64> text{};
-  std::snprintf(text.data(), text.size(), seconds < 100 ? "%.3g %s" : "%.0f %s",
-                is_short ? seconds * 1000 : seconds, is_short ? "ms" : "s");
-  return text.data();
+  if (seconds >= 100) {
+    return concat(std::fixed, std::setprecision(0), seconds, " s");
+  }
+  return seconds < 0.1 ? concat(std::setprecision(3), seconds * 1000, " ms")
+                       : concat(std::setprecision(3), seconds, " s");
 }
 
 /// The largest cause, and the second if that is at least half as large.

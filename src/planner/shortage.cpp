@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <cstdio>
+#include <iomanip>
 #include <numeric>
 #include <ranges>
 #include <utility>
@@ -132,9 +132,7 @@ std::string bytes_text(double bytes) {
   for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) {
     bytes /= 1024;
   }
-  std::array<char, 64> text{};
-  std::snprintf(text.data(), text.size(), "%.1f %s", bytes, kUnits.at(unit));
-  return text.data();
+  return concat(std::fixed, std::setprecision(1), bytes, ' ', kUnits.at(unit));
 }
 
 std::string degrees_text(const Layout& layout) {

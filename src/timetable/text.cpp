@@ -1,8 +1,9 @@
 // The text form: a line with the version, then one for each rank, such as "rank 0: 0F0 0B0".
+#include "base/text.h"
+
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <sstream>
 #include <utility>
 
@@ -19,10 +20,8 @@ constexpr std::array<std::string_view, 15> kLetters = {
 constexpr size_t kLongestShown = 40;
 
 std::optional<int> number_in(std::string_view text) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  const bool is_whole = error == std::errc() && end == text.end() && number >= 0;
-  return is_whole ? std::optional(number) : std::nullopt;
+  const auto number = parse_number<int>(text);
+  return number >= 0 ? number : std::nullopt;
 }
 
 std::optional<Action> computation_in(std::string_view word) {

@@ -1,13 +1,13 @@
 #include "comm/schedule/text.h"
 
 #include <algorithm>
-#include <charconv>
 #include <fstream>
 #include <set>
 #include <tuple>
 #include <utility>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "comm/schedule/pipeline.h"
 #include "comm/schedule/rounds.h"
 #include "comm/schedule/shape.h"
@@ -79,13 +79,12 @@ class Tokens {
   }
 
   int number() {
-    int number = 0;
-    const auto [end, error] = std::from_chars(next_.begin(), next_.end(), number);
-    if (error != std::errc() || end != next_.end()) {
+    const auto number = parse_number<int>(next_);
+    if (!number) {
       refuse("a number from 0 to 65536");
     }
     advance();
-    return number;
+    return *number;
   }
 
   [[noreturn]] void refuse(std::string_view expected) const {

@@ -73,12 +73,9 @@ Machine read_machine(const JsonValue& host) {
 }
 
 // Leaves out the parts that are empty.
-std::string joined(const std::vector<std::string>& parts, const std::string& between) {
-  std::string text;
-  for (const std::string& part : parts) {
-    text += (text.empty() || part.empty() ? "" : between) + part;
-  }
-  return text;
+std::string joined(std::vector<std::string> parts) {
+  std::erase(parts, "");
+  return listed(parts);
 }
 
 std::string field(const char* key, const std::string& word) {
@@ -91,32 +88,27 @@ std::string field(const char* key, std::optional<int> number) {
 
 std::string fields(const Place& place) {
   const std::string under = listed(place.under, json_text);
-  return joined({field("numa", place.numa), under.empty() ? "" : "\"under\": [" + under + ']'},
-                ", ");
+  return joined({field("numa", place.numa), under.empty() ? "" : "\"under\": [" + under + ']'});
 }
 
 std::string fields(const NumaNode& node) {
   return joined({field("node", node.node), field("socket", node.socket),
-                 "\"cores\": " + json_text(text_of(node.cores))},
-                ", ");
+                 "\"cores\": " + json_text(text_of(node.cores))});
 }
 
 std::string fields(const Accelerator& device) {
-  return joined({field("pci", device.pci), fields(device.place)}, ", ");
+  return joined({field("pci", device.pci), fields(device.place)});
 }
 
 std::string fields(const Nic& nic) {
-  return joined({field("interface", nic.interface), field("rdma", nic.rdma), fields(nic.place)},
-                ", ");
+  return joined({field("interface", nic.interface), field("rdma", nic.rdma), fields(nic.place)});
 }
 
 // An item on each line.
 template <class Item>
 std::string list_field(const char* key, const std::vector<Item>& items) {
-  std::string lines;
-  for (const Item& item : items) {
-    lines += concat(lines.empty() ? "" : ",", "\n        {", fields(item), '}');
-  }
+  const std::string lines =
+      listed(items, [](const Item& item) { return "\n        {" + fields(item) + '}'; }, ",");
   return concat(",\n      \"", key, "\": [", lines, lines.empty() ? "]" : "\n      ]");
 }
 
@@ -145,13 +137,13 @@ std::vector<Machine> parse_machines(std::string_view text, const std::string& fi
 }
 
 std::string text_of(const std::vector<Machine>& machines) {
-  std::string hosts;
-  for (const Machine& machine : machines) {
-    hosts += concat(hosts.empty() ? "" : ",", "\n    {\n      ", field("name", machine.name),
-                    list_field("numa", machine.numa), list_field("devices", machine.devices),
-                    list_field("nics", machine.nics), "\n    }");
-  }
-  return concat("{\n  \"version\": ", kFileVersion, ",\n  \"hosts\": [", hosts, "\n  ]\n}\n");
+  const auto host = [](const Machine& machine) {
+    return concat("\n    {\n      ", field("name", machine.name), list_field("numa", machine.numa),
+                  list_field("devices", machine.devices), list_field("nics", machine.nics),
+                  "\n    }");
+  };
+  return concat("{\n  \"version\": ", kFileVersion, ",\n  \"hosts\": [",
+                listed(machines, host, ","), "\n  ]\n}\n");
 }
 
 std::optional<Machine> written_machine(const std::string& host) {

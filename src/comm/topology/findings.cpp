@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "comm/device/device.h"
 #include "comm/net/interfaces.h"
 #include "comm/net/network.h"
@@ -19,18 +20,12 @@ void add_to(std::string& list, const std::string& item) {
 }
 
 std::string describe(const Place& place) {
-  std::string text = place.numa ? concat("NUMA node ", *place.numa) : "NUMA node unknown";
-  for (const std::string& label : place.under) {
-    text += (&label == place.under.data() ? ", under " : " > ") + label;
-  }
-  return text;
+  return concat("NUMA node ", place.numa ? concat(*place.numa) : "unknown",
+                place.under.empty() ? "" : ", under ", listed(place.under, {}, " > "));
 }
 
 std::string describe(const Nearest& nearest) {
-  std::string names;
-  for (const std::string& name : nearest.interfaces) {
-    add_to(names, name);
-  }
+  const std::string names = listed(nearest.interfaces);
   return names.empty() ? "" : concat("; nearest ", names, " (", nearest.distance, ')');
 }
 
