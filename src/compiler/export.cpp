@@ -68,6 +68,26 @@ std::string line_of(LaunchOp launch) {
                 operators, apart.empty() ? "" : "; apart from an earlier kernel: " + apart);
 }
 
+/// A line for each kernel, and for each operator that stays a call.
+std::string report_of(mlir::ModuleOp module) {
+  llvm::MapVector<std::string, int, llvm::StringMap<unsigned>> lines;
+  mlir::func::FuncOp graph = graph_of(module);
+  for (const LaunchOp launch : graph.getOps<LaunchOp>()) {
+    ++lines[line_of(launch)];
+  }
+  for (CallOp call : graph.getOps<CallOp>()) {
+    if (!call.getCallee().starts_with("size.")) {
+      ++lines[concat(call.getCallee().str(),
+                     " is not fused: ", call.getReason().value_or("a library call").str())];
+    }
+  }
+  std::string report;
+  for (const auto& [line, count] : lines) {
+    report += count > 1 ? concat(line, " (", count, " times)\n") : line + '\n';
+  }
+  return report;
+}
+
 }  // namespace
 
 Program program_of(mlir::ModuleOp module,
@@ -110,25 +130,6 @@ Program program_of(mlir::ModuleOp module,
   program.outputs = slots(graph.getTerminator()->getOperands());
   program.report = report_of(module);
   return program;
-}
-
-std::string report_of(mlir::ModuleOp module) {
-  llvm::MapVector<std::string, int, llvm::StringMap<unsigned>> lines;
-  mlir::func::FuncOp graph = graph_of(module);
-  for (const LaunchOp launch : graph.getOps<LaunchOp>()) {
-    ++lines[line_of(launch)];
-  }
-  for (CallOp call : graph.getOps<CallOp>()) {
-    if (!call.getCallee().starts_with("size.")) {
-      ++lines[concat(call.getCallee().str(),
-                     " is not fused: ", call.getReason().value_or("a library call").str())];
-    }
-  }
-  std::string report;
-  for (const auto& [line, count] : lines) {
-    report += count > 1 ? concat(line, " (", count, " times)\n") : line + '\n';
-  }
-  return report;
 }
 
 }  // namespace plait::compiler

@@ -9,7 +9,4 @@ namespace plait::compiler {
 Program program_of(mlir::ModuleOp module,
                    const std::vector<std::shared_ptr<const Kernel>>& kernels);
 
-/// A line for each kernel, and for each operator that stays a call.
-std::string report_of(mlir::ModuleOp module);
-
 }  // namespace plait::compiler

@@ -4,12 +4,11 @@
 #include <bit>
 #include <map>
 
+#include "compiler/loops/axes.h"
 #include "compiler/loops/rows.h"
 
 namespace plait::compiler::cuda {
 namespace {
-
-using Axes = std::vector<size_t>;
 
 constexpr int64_t kLeastBlock = 256, kLargestBlock = 512;
 constexpr int64_t kElementsPerThread = 2 * kUnroll;
@@ -52,35 +51,6 @@ Axes without(Axes axes, const Axes& others) {
 
 Axes ending_in(const Axes& axes, size_t last) {
   return llvm::is_contained(axes, last) ? joined(without(axes, {last}), {last}) : axes;
-}
-
-Sizes picked(const Sizes& sizes, const Axes& axes) {
-  Sizes result;
-  for (const size_t axis : axes) {
-    result.push_back(sizes[axis]);
-  }
-  return result;
-}
-
-Nest reordered(Nest nest, const Axes& axes) {
-  nest.sizes = picked(nest.sizes, axes);
-  for (Access& access : nest.accesses()) {
-    access.strides = picked(access.strides, axes);
-  }
-  return nest;
-}
-
-/// Makes one axis of neighbours from `first` on that every access runs through evenly.
-Nest flattened(Nest nest, size_t first) {
-  for (size_t axis = nest.sizes.size(); axis-- > first + 1;) {
-    if (llvm::all_of(nest.accesses(), [&](const Access& access) {
-          return access.strides[axis - 1] == access.strides[axis] * nest.sizes[axis];
-        })) {
-      nest.sizes[axis] = nest.sizes[axis] * nest.sizes[axis - 1];
-      nest = reordered(nest, without(axes_between(0, nest.sizes.size()), {axis - 1}));
-    }
-  }
-  return nest;
 }
 
 void prepend_axis(Nest& nest, const Size& size) {
@@ -246,7 +216,8 @@ class Planner {
     launch.rows = picked(nest.sizes, kept);
     launch.work = product_of(picked(nest.sizes, without(all, kept)));
     launch.is_interleaved = llvm::is_contained(kept, fastest);
-    nest = flattened(reordered(nest, joined(kept, without(all, kept))), kept.size());
+    reorder(nest, joined(kept, without(all, kept)));
+    join_axes(nest, kept.size());
     if (reduces) {
       const Size rows = product_of(launch.rows);
       size_teams(launch, rows, launch.work);
@@ -335,8 +306,8 @@ class Planner {
         const Axes all = ending_in(axes_between(first, nest.sizes.size()), fastest);
         Axes early = without(all, combined_axes_of(nest, first));
         early = llvm::is_contained(early, fastest) ? without(all, early) : early;
-        nest = reordered(nest, joined(joined(own, swept), joined(early, without(all, early))));
-        nest = flattened(nest, first);
+        reorder(nest, joined(joined(own, swept), joined(early, without(all, early))));
+        join_axes(nest, first);
         if (!swept.empty()) {
           gather_partial_writes(launch, nest);
         }

@@ -6,26 +6,10 @@ namespace {
 constexpr int64_t kLeastHint = 32;
 constexpr int64_t kShortestLoop = 16;
 
-using AxisOrder = std::vector<size_t>;
-
-void reorder(Nest& nest, const AxisOrder& order) {
-  const auto pick = [&](Sizes& sizes) {
-    Sizes picked;
-    for (const size_t axis : order) {
-      picked.push_back(sizes[axis]);
-    }
-    sizes = picked;
-  };
-  pick(nest.sizes);
-  for (Access& access : nest.accesses()) {
-    pick(access.strides);
-  }
-}
-
 /// Also drops axes of size 1.
 template <class Key>
 void sort_axes(Nest& nest, const Key& key) {
-  AxisOrder order;
+  Axes order;
   for (size_t axis = 0; axis < nest.sizes.size(); ++axis) {
     if (nest.sizes[axis] != 1) {
       order.push_back(axis);
@@ -44,20 +28,6 @@ void split_axis(Nest& nest, size_t axis, const Size& outer) {
   nest.sizes.insert(nest.sizes.begin() + axis, outer);
   for (Access& access : nest.accesses()) {
     access.strides.insert(access.strides.begin() + axis, access.strides[axis] * inner);
-  }
-}
-
-void join_axes(Nest& nest) {
-  for (size_t axis = nest.sizes.size(); axis-- > 1;) {
-    if (llvm::all_of(nest.accesses(), [&](const Access& access) {
-          return access.strides[axis - 1] == access.strides[axis] * nest.sizes[axis];
-        })) {
-      nest.sizes[axis] = nest.sizes[axis] * nest.sizes[axis - 1];
-      nest.sizes.erase(nest.sizes.begin() + axis - 1);
-      for (Access& access : nest.accesses()) {
-        access.strides.erase(access.strides.begin() + axis - 1);
-      }
-    }
   }
 }
 
@@ -195,6 +165,35 @@ Sizes find_rows(std::vector<Nest> nests, const llvm::DenseSet<mlir::Value>& pass
 }
 
 }  // namespace
+
+Sizes picked(const Sizes& sizes, const Axes& axes) {
+  Sizes result;
+  for (const size_t axis : axes) {
+    result.push_back(sizes[axis]);
+  }
+  return result;
+}
+
+void reorder(Nest& nest, const Axes& axes) {
+  nest.sizes = picked(nest.sizes, axes);
+  for (Access& access : nest.accesses()) {
+    access.strides = picked(access.strides, axes);
+  }
+}
+
+void join_axes(Nest& nest, size_t first) {
+  for (size_t axis = nest.sizes.size(); axis-- > first + 1;) {
+    if (llvm::all_of(nest.accesses(), [&](const Access& access) {
+          return access.strides[axis - 1] == access.strides[axis] * nest.sizes[axis];
+        })) {
+      nest.sizes[axis] = nest.sizes[axis] * nest.sizes[axis - 1];
+      nest.sizes.erase(nest.sizes.begin() + axis - 1);
+      for (Access& access : nest.accesses()) {
+        access.strides.erase(access.strides.begin() + axis - 1);
+      }
+    }
+  }
+}
 
 int64_t likely(const Size& size, llvm::ArrayRef<int64_t> hints) {
   if (const auto constant = size.constant()) {

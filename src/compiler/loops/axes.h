@@ -5,6 +5,14 @@
 
 namespace plait::compiler {
 
+using Axes = std::vector<size_t>;
+
+Sizes picked(const Sizes& sizes, const Axes& axes);
+/// Keeps only these, in this order.
+void reorder(Nest& nest, const Axes& axes);
+/// Makes one axis of neighbours from `first` on that every access runs through evenly.
+void join_axes(Nest& nest, size_t first = 0);
+
 /// A size's likely value, for choices that only speed depends on. A symbol counts as large, since
 /// its kernel also serves later sizes.
 int64_t likely(const Size& size, llvm::ArrayRef<int64_t> hints);
