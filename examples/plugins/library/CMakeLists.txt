@@ -1,5 +1,5 @@
-# cmake -S examples/plugins/library -B build/plugin -DCMAKE_PREFIX_PATH=...; docs/c-api.md gives the
-# path.
+# cmake -S examples/plugins/library -B build/library -DCMAKE_PREFIX_PATH=...; docs/c-api.md gives
+# the path.
 cmake_minimum_required(VERSION 3.16)
 project(plait_library_example LANGUAGES C)
 
