@@ -8,7 +8,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from training import test_context, test_experts
+from training import test_context, test_experts, test_vision
 
 STEPS = 3
 _CONFIGS = test_experts.FAMILIES | test_context.FAMILIES
@@ -18,7 +18,7 @@ _CONFIGS["qwen3_5_moe_text"] = _CONFIGS["qwen3_5_text"] | dict(
 )
 _FUSED = ["llama", "qwen3", "qwen3_moe", "mixtral", *test_context.NEW]
 _STOCK = ["ernie4_5_moe", "qwen3_5_moe_text", "mistral", "gemma2", "phi3"]
-_STOCK += ["gpt_neox", "gpt2", "mamba", "lfm2"]
+_STOCK += ["gpt_neox", "gpt2", "mamba", "lfm2", *test_vision.FAMILIES]
 # The key for the number of experts, of the families whose experts are Plait's.
 _EXPERTS = dict(qwen3_moe="num_experts", ernie4_5_moe="moe_num_experts")
 _EXPERTS |= dict.fromkeys(["mixtral", "kimi_linear", "plait_kimi_k3"], "num_local_experts")
@@ -83,7 +83,7 @@ def overrides_of(keys):
 
 def draw(seed):
     dice = _Dice(random.Random(seed))
-    family = dice("family", *_FUSED * 3, "deepseek_v3", *_STOCK)
+    family = dice("family", *_FUSED * 3, "deepseek_v3", *_STOCK, *test_vision.FAMILIES)
     config, keys = _config(dice, family), _recipe(dice, family)
     stop = dice.chance.randrange(1, STEPS) if dice.one_in("resumes", 2) else None
     legs, choices = [], []
@@ -137,6 +137,18 @@ def _recipe(dice, family):
         keys["model.freeze"] = ["h.0" if family == "gpt2" else "layers.0"]
     elif trained != "all":
         keys["model.lora"] = dict(rank=3, alpha=5, merge=trained == "merged lora")
+    if (
+        family in test_vision.FAMILIES
+        and trained in ("all", "some")
+        and dice.one_in("frozen encoder", 3)
+    ):
+        keys["model.freeze"] = [*keys.get("model.freeze", ()), "visual"]
+    if family in _EXPERTS:
+        keys["train.balance_loss"] = dice("balance_loss", 0, 0.5)
+    if family in _EXPERTS and family not in ("qwen3_moe", "mixtral"):  # Those have no such bias.
+        keys["train.balance_rate"] = dice("balance_rate", 0, 0, 0.02)
+    if family == "deepseek_v32":
+        keys["train.indexer_loss"] = dice("indexer_loss", 0, 0.7, 0.7)
     return keys
 
 
@@ -150,6 +162,8 @@ def _leg(dice, family, config, batch):
     layout = degrees | dice.keys(reshard_after_forward=[None, True, False])
     if degrees["tensor"] > 1:
         layout |= dice.keys(mc2=[True, False])
+    if degrees["pipeline"] > 1 and family in test_vision.FAMILIES:
+        layout |= dice.keys(mpipe=[True, False])
     if family in _EXPERTS:
         most = math.gcd(degrees["shard"] * degrees["context"], config[_EXPERTS[family]])
         layout["expert"] = dice.chance.choice([most, *(n for n in range(1, 9) if most % n == 0)])
@@ -208,10 +222,10 @@ def _context(dice, ranks, heads, config):
 
 
 def _memory(dice):
-    keys = dice.keys(recompute=["none", "selective", "full"])
-    if keys["recompute"] != "none":
+    keys = dice.keys(recompute=["none", "selective", "full"], full_layers=[[], [], [], "[12]"])
+    if recomputes := keys["recompute"] != "none":
         keys |= dice.keys(recompute_layers=["*", "*", "[02]"])
-        if dice.one_in("policy", 3):
-            keys["policy"] = {"*attention*": "swap", "*linear*": "save", "*mm": "swap"}
+    if (recomputes or keys["full_layers"]) and dice.one_in("policy", 3):
+        keys["policy"] = {"*attention*": "swap", "*linear*": "save", "*mm": "swap"}
     swaps = "swap_activations", "swap_optimizer", "swap_master_weights"
     return keys | {name: dice.one_in(name, 3) for name in swaps}

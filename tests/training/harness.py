@@ -117,6 +117,9 @@ class Experiment:
         )
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
 
+    def length_of(self, row):
+        return len(row["input_ids"])
+
     def start_job(self, ranks, *overrides, verifies=False):
         (log := self.folder / "log").write_text("")
         arguments = (log, dict(os.environ), self.folder / "recipe.yaml", overrides, ranks, verifies)
@@ -154,12 +157,20 @@ class Experiment:
         assert filecmp.cmp(ours, theirs, shallow=False)
 
     def assert_matches(
-        self, steps=None, tolerance=1e-4, prepare=None, trained=None, optimizers=None, merges=False
+        self,
+        steps=None,
+        tolerance=1e-4,
+        prepare=None,
+        trained=None,
+        optimizers=None,
+        merges=False,
+        terms=(),
     ):
         """Compares the run with plain Transformers, which takes each step's rows one at a time.
 
         `prepare` changes its model first, and `trained` stands in for the exported one.
         `optimizers` makes those of its model. With `merges`, its adapters are merged at the end.
+        `terms` are those of plain_terms.py that the recipe adds.
         """
         steps = steps or [self.rows[first : first + 6] for first in (0, 6, 12)]
         model = (prepare or (lambda stock: stock))(self.load(self.start)).train()
@@ -168,11 +179,18 @@ class Experiment:
             optimizers(model) if optimizers else [torch.optim.AdamW(model.parameters(), **ADAMW)]
         )
         losses, norms = [], []
-        for rows in steps:
+        for term in terms:
+            term.watch(model)
+        for number, rows in enumerate(steps):
             targets = sum(label != -100 for row in rows for label in row["labels"][1:])
             loss = sum(self.summed_loss(model, row) for row in rows) / targets
-            loss.backward()
             losses.append(loss.item())
+            for added, metrics in [term.of_step() for term in terms]:
+                loss = loss + added
+                for key, wanted in metrics.items():
+                    found = self.metrics(key)[number]
+                    assert found == pytest.approx(wanted, rel=tolerance), (key, found, wanted)
+            loss.backward()
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
             for optimizer in chain:
                 optimizer.step()

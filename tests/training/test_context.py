@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import plait.kimi_k3  # noqa: F401
 from training.harness import VOCABULARY, Experiment, load, on, ragged_rows, summed_loss
 from training.plain_k3 import plain_k3
+from training.plain_terms import PlainIndexing
 from training.test_experts import LATENT, SIZES
 from training.test_lora import LORA, assert_matches_peft
 
@@ -143,37 +144,6 @@ def test_k3_is_what_its_description_says(tmp_path):
     experiment.assert_matches()
 
 
-def plain_indexer_loss(attention, hidden, tables):
-    """Summed over the tokens, from dense matrices."""
-    indexer, (cos, sin) = attention.indexer, (each[0, :, None] for each in tables)
-    turned, heads = attention.qk_rope_head_dim, attention.num_heads
-
-    def rope(x, pairs=False):
-        a, b = (x[..., 0::2], x[..., 1::2]) if pairs else x[..., :turned].chunk(2, -1)
-        spun = torch.cat([a, b], -1) * cos + torch.cat([-b, a], -1) * sin
-        return torch.cat([spun, x[..., turned:]], -1)
-
-    with torch.no_grad():
-        low = attention.q_a_layernorm(attention.q_a_proj(hidden))
-        query = attention.q_b_proj(low).view(len(hidden), heads, -1)
-        latent, shared = attention.kv_a_proj_with_mqa(hidden).tensor_split([-turned], -1)
-        key = attention.kv_b_proj(attention.kv_a_layernorm(latent)).view(len(hidden), heads, -1)
-        plain = attention.qk_nope_head_dim
-        logits = torch.einsum("thc,shc->hts", query[..., :plain], key[..., :plain])
-        logits += (
-            rope(query[..., plain:], True).transpose(0, 1) @ rope(shared[:, None], True)[:, 0].T
-        )
-    query = rope(indexer.wq_b(low).view(len(hidden), indexer.n_heads, -1))
-    key = rope(indexer.k_norm(indexer.wk(hidden))[:, None])[:, 0]
-    weights = indexer.weights_proj(hidden) / math.sqrt(indexer.n_heads * indexer.head_dim)
-    scores = ((query @ key.T).relu() * weights[..., None]).sum(1)
-    sees = torch.ones_like(scores).tril().bool()
-    best = scores.masked_fill(~sees, -math.inf).topk(min(indexer.index_topk, len(hidden))).indices
-    sees &= torch.zeros_like(sees).scatter(1, best, True)
-    targets = (logits * attention.scaling).masked_fill(~sees, -math.inf).softmax(-1).mean(0)
-    return F.kl_div(scores.masked_fill(~sees, -1e9).log_softmax(-1), targets, reduction="sum")
-
-
 @pytest.mark.parametrize(
     "ranks, overrides",
     [
@@ -185,28 +155,7 @@ def plain_indexer_loss(attention, hidden, tables):
 def test_indexer_loss(tmp_path, ranks, overrides):
     experiment = tiny(tmp_path, "deepseek_v32")
     experiment.run(ranks, "train.indexer_loss=0.7", *overrides)
-    found, means = [], [0.0] * 3
-
-    def watch(model):
-        def note(module, _args, given):
-            hidden, tables = given["hidden_states"][0].detach(), given["position_embeddings"]
-            found.append(plain_indexer_loss(module, hidden, tables))
-
-        for layer in model.model.layers:
-            layer.self_attn.register_forward_pre_hook(note, with_kwargs=True)
-        return model
-
-    def with_its_gradient(model, row):
-        step = experiment.rows.index(row) // 6
-        found.clear()
-        loss = summed_loss(model, row)
-        mean = sum(found) / 3 / sum(len(x["input_ids"]) for x in experiment.rows[6 * step :][:6])
-        means[step] += mean.item()
-        return loss + 0.7 * (mean - mean.detach()) * experiment.metrics("targets")[step]
-
-    experiment.summed_loss = with_its_gradient
-    experiment.assert_matches(prepare=watch)
-    assert experiment.metrics("indexer_loss") == pytest.approx(means, rel=1e-4)
+    experiment.assert_matches(terms=[PlainIndexing(0.7)])
 
 
 def test_the_balance_loss_is_of_whole_sequences(tmp_path):

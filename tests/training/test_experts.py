@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from parallel.test_experts import plain_balance
-from training.harness import ADAMW, VOCABULARY, Experiment, load, on, ragged_rows, summed_loss
+from training.harness import VOCABULARY, Experiment, load, on, ragged_rows
+from training.plain_terms import PlainBalance, biases_of
 from training.test_lora import LORA, assert_matches_peft
 from training.test_watching import held_out
 
@@ -38,7 +38,7 @@ def sparse(folder, family="qwen3_moe", rows=None, change=None, **config):
 
 def with_selection_biases(experiment, change=None):
     """That are not zero."""
-    model = load(experiment.start)
+    model = experiment.load(experiment.start)
     with torch.no_grad():
         for bias in biases_of(model):
             bias.normal_(std=0.05)
@@ -46,10 +46,6 @@ def with_selection_biases(experiment, change=None):
             change(model)
     model.save_pretrained(experiment.start)
     return experiment
-
-
-def biases_of(model):
-    return [each for name, each in model.state_dict().items() if name.endswith("correction_bias")]
 
 
 def batches_of(size, experiment):
@@ -139,39 +135,11 @@ def test_ranks_that_share_rows_or_experts_count_them_once(tmp_path):
     assert tokens == {sum(len(row["input_ids"]) for row in experiment.rows[:6])}
 
 
-def balanced(experiment, coefficient, rate):
-    """Plain Transformers with both ways of balancing. Returns it, and each step's two metrics."""
-    model, routed, metrics = load(experiment.start).train(), [], []
-    for layer in model.model.layers:
-        if gate := getattr(layer.mlp, "gate", None):
-            gate.register_forward_hook(lambda _, __, output: routed.append(output))
-    is_sigmoid = model.config.model_type == "deepseek_v3"
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    for rows in batches_of(6, experiment):
-        routed.clear()
-        targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-        loss = sum(summed_loss(model, row) for row in rows) / targets
-        terms = [
-            plain_balance(x.sigmoid() if is_sigmoid else x.softmax(-1), y) for x, _, y in routed
-        ]
-        (loss + coefficient * (balance := torch.stack(terms).mean())).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        counts = [y.flatten().bincount(minlength=x.shape[-1]) for x, _, y in routed]
-        counts = torch.stack(counts).unflatten(0, (len(rows), -1)).sum(0).double()
-        for bias, each in zip(biases_of(model), counts, strict=False):
-            bias += rate * (each.mean() - each).sign()
-        metrics.append([balance.item(), *(counts.amax(1) / counts.mean(1)).tolist()])
-    return model, metrics
-
-
 @pytest.mark.parametrize(
     "family, rate", [("qwen3_moe", 0), ("deepseek_v3", 0.02), ("ernie4_5_moe", 0.02)]
 )
 def test_balancing_is_the_same_in_every_layout(tmp_path, family, rate):
     experiment = sparse(tmp_path, family)
-    model, wanted = balanced(experiment, 0.5, rate)
     common = ["train.balance_loss=0.5", f"train.balance_rate={rate}"]
     for ranks, overrides in [
         (1, ["train.micro_batch=6"]),
@@ -180,10 +148,7 @@ def test_balancing_is_the_same_in_every_layout(tmp_path, family, rate):
     ]:
         experiment.run(ranks, *common, *overrides, "train.steps=1")
         experiment.run(ranks, *common, *overrides, resumes=True)
-        logged = zip(
-            experiment.metrics("balance_loss"), experiment.metrics("imbalance"), strict=True
-        )
-        assert [[x, *y] for x, y in logged] == [pytest.approx(each, rel=1e-4) for each in wanted]
+        model = experiment.assert_matches(terms=[PlainBalance(0.5, rate)])
         trained = load(experiment.export).state_dict()
         torch.testing.assert_close(trained, model.state_dict(), atol=2e-5, rtol=1e-4)
 

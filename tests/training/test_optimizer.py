@@ -45,7 +45,7 @@ def muon_and_adamw(model):
     for name, each in model.named_parameters():
         found = [matrices[ending] for ending in matrices if re.search(f"{ending}$", name)]
         is_matrix = found or (each.ndim == 2 and name.endswith(".weight"))
-        if is_matrix and (".layers." in name or ".h." in name):
+        if is_matrix and re.search(r"\.(layers|h|visual)\.(?!pos_embed)", name):
             groups.append(dict(params=each) | ({"matrices": found[0]} if found else {}))
         else:
             rest.append(each)

@@ -23,24 +23,30 @@ PROCESSOR = Qwen2VLImageProcessorPil(
 )
 # Of each row's images, in turn.
 SIZES = [[(4, 8)], [], [(9, 7), (4, 4)], [(40, 21)], [], [(12, 4)], [(8, 8)]]
+MOST_ADDED_TOKENS = 9
+FAMILIES = ["qwen3_vl", "qwen3_vl_moe"]
 TWO = "parallel.pipeline=2"
 
 
-def tiny_model(family):
-    rope = dict(rope_type="default", mrope_section=[4, 2, 2], mrope_interleaved=True)
-    text = DENSE | dict(vocab_size=264, num_hidden_layers=4, rope_parameters=rope, hidden_size=32)
-    encoder = dict(depth=3, hidden_size=16, intermediate_size=19, num_heads=2, out_hidden_size=32)
-    encoder |= PATCHES | dict(num_position_embeddings=16, deepstack_visual_indexes=[0, 1])
+def tiny_model(family, tie_word_embeddings=True, **changes):
     experts = dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16)
+    text = DENSE | dict(vocab_size=264, num_hidden_layers=4, hidden_size=32)
+    text |= (experts if "moe" in family else {}) | changes
+    section = [text["head_dim"] // n for n in (4, 8, 8)]
+    text["rope_parameters"] = dict(
+        rope_type="default", mrope_section=section, mrope_interleaved=True
+    )
+    encoder = dict(depth=3, hidden_size=16, intermediate_size=19, num_heads=2) | PATCHES
+    encoder |= dict(num_position_embeddings=16, deepstack_visual_indexes=[0, 1])
     config = AutoConfig.for_model(
         family,
-        text_config=text | experts if "moe" in family else text,
-        vision_config=encoder | dict(initializer_range=0.15),
+        text_config=text,
+        vision_config=encoder | dict(initializer_range=0.15, out_hidden_size=text["hidden_size"]),
         image_token_id=IMAGE,
         video_token_id=VIDEO,
         vision_start_token_id=START,
         vision_end_token_id=END,
-        tie_word_embeddings=True,
+        tie_word_embeddings=tie_word_embeddings,
     )
     return AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
 
@@ -54,20 +60,29 @@ def picture(path, size):
 class Seeing(Experiment):
     """Its rows have one placeholder for each image, and paths that start at their file."""
 
-    def __init__(self, folder, count=18, family="qwen3_vl"):
-        rows = ragged_rows(count, longest=8)
+    def __init__(self, folder, family="qwen3_vl", rows=None, **config):
+        rows = rows or ragged_rows(18, longest=8)
         for number, row in enumerate(rows):
             sizes = SIZES[number % len(SIZES)]
             row["images"] = [picture(folder / f"{number}-{n}.png", x) for n, x in enumerate(sizes)]
             row["input_ids"][1:1] = [START, IMAGE, END] * len(sizes)
             row["labels"][1:1] = [-100] * 3 * len(sizes)
-        super().__init__(folder, rows=rows, model=lambda: tiny_model(family))
+        super().__init__(folder, rows=rows, model=lambda: tiny_model(family, **config))
         PROCESSOR.save_pretrained(self.start)
 
     def load(self, folder):
         return AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
 
+    def length_of(self, row):
+        return len(self._expanded(row)[0])
+
     def summed_loss(self, model, row):
+        ids, labels, seen = self._expanded(row)
+        kinds = (ids[None] == IMAGE).int()
+        logits = model(ids[None], mm_token_type_ids=kinds, use_cache=False, **seen).logits
+        return torch.nn.functional.cross_entropy(logits[0, :-1], labels[1:], reduction="sum")
+
+    def _expanded(self, row):
         images = [Image.open(self.folder / name) for name in row["images"]]
         seen = PROCESSOR(images=images, return_tensors="pt") if images else {}
         counts = iter(seen["image_grid_thw"].prod(1) // 4 if images else ())
@@ -75,9 +90,7 @@ class Seeing(Experiment):
         ids, labels = (
             torch.tensor(row[x]).repeat_interleave(repeats) for x in ("input_ids", "labels")
         )
-        kinds = (ids[None] == IMAGE).int()
-        logits = model(ids[None], mm_token_type_ids=kinds, use_cache=False, **seen).logits
-        return torch.nn.functional.cross_entropy(logits[0, :-1], labels[1:], reduction="sum")
+        return ids, labels, seen
 
 
 @pytest.mark.parametrize(
@@ -148,7 +161,7 @@ def test_a_frozen_encoder_under_mpipe(tmp_path):
 
 
 def test_packing_resuming_and_converting(tmp_path):
-    experiment = Seeing(tmp_path, count=7)
+    experiment = Seeing(tmp_path, rows=ragged_rows(7, longest=8))
     experiment.run(2, TWO, "data.packing=true", "train.steps=2")
     experiment.run(3, "data.packing=true", resumes=True)
     experiment.assert_matches([experiment.rows] * 3)

@@ -7,8 +7,11 @@ import peft
 import pytest
 import torch
 
+from data.harness import write
+from training import test_vision
 from training.combinations import STEPS, overrides_of
-from training.harness import ADAMW, Experiment, load, ragged_rows, summed_loss
+from training.harness import ADAMW, Experiment, ragged_rows
+from training.plain_terms import PlainBalance, PlainIndexing
 from training.test_experts import with_selection_biases
 from training.test_lora import with_peft
 from training.test_optimizer import muon_and_adamw
@@ -27,11 +30,10 @@ def listed_refusals():
 
 def refusal_of(combination, folder):
     """Nothing if it agrees. If it is wrong, this raises an exception."""
-    keys, seed = combination.keys, combination.seed
-    rows, steps = _rows_and_steps(keys, seed)
-    experiment = Experiment(folder, combination.family, rows, **combination.config)
-    with_selection_biases(experiment, _remember_longer)
+    keys, experiment = combination.keys, _experiment(combination, folder)
     held, path = held_out(experiment, 5)
+    if combination.family in test_vision.FAMILIES:
+        write(folder / "held.jsonl", held := experiment.rows[:5])
     common = overrides_of(keys)
     common += [path, "eval.samples=1", "eval.sample_tokens=2"] if keys["eval.every"] else []
     for number, leg in enumerate(combination.legs):
@@ -48,19 +50,21 @@ def refusal_of(combination, folder):
 
     tolerance = _TOLERANCES[keys.get("train.precision", "fp32")]
     is_adapter = "model.lora" in keys and not keys["model.lora"]["merge"]
+    steps = _steps(experiment, keys)
     model = experiment.assert_matches(
-        steps,
+        [[row for sequence in step for row in sequence] for step in steps],
         tolerance,
         prepare=lambda model: _prepared(model, keys),
-        trained=peft.PeftModel.from_pretrained(load(experiment.start), experiment.export)
+        trained=peft.PeftModel.from_pretrained(experiment.load(experiment.start), experiment.export)
         if is_adapter
         else None,
         optimizers=_OPTIMIZERS[keys["optimizer.name"]],
         merges="model.lora" in keys and not is_adapter,
+        terms=[*_terms(keys, steps)],
     )
     if keys["eval.every"]:
         with torch.no_grad():
-            total = sum(summed_loss(model.eval(), row) for row in held).item()
+            total = sum(experiment.summed_loss(model.eval(), row) for row in held).item()
         wanted = total / sum(label != -100 for row in held for label in row["labels"][1:])
         assert experiment.metrics("eval_loss")[-1] == pytest.approx(wanted, rel=tolerance)
     return None
@@ -71,6 +75,29 @@ _OPTIMIZERS = dict(
     adam=lambda model: [torch.optim.Adam(model.parameters(), **ADAMW)],
     muon=muon_and_adamw,
 )
+
+
+def _experiment(combination, folder):
+    """An epoch ends in the second or the third step, which is mostly short."""
+    keys, seed, sees = (
+        combination.keys,
+        combination.seed,
+        combination.family in test_vision.FAMILIES,
+    )
+    count = keys["train.global_batch"] + 1 + seed % (2 * keys["train.global_batch"])
+    longest = keys["data.seq_len"] - test_vision.MOST_ADDED_TOKENS * sees
+    rows = ragged_rows(count * 3 // 2 if keys["data.packing"] else count, longest, seed)
+    kind = test_vision.Seeing if sees else Experiment
+    experiment = kind(folder, combination.family, rows, **combination.config)
+    return with_selection_biases(experiment, _remember_longer)
+
+
+def _terms(keys, steps):
+    balance = [keys.get(f"train.balance_{name}", 0) for name in ("loss", "rate")]
+    if any(balance):
+        yield PlainBalance(*balance, [[*map(len, step)] for step in steps])
+    if coefficient := keys.get("train.indexer_loss"):
+        yield PlainIndexing(coefficient)
 
 
 def _remember_longer(model):
@@ -90,22 +117,19 @@ def _prepared(model, keys):
     return with_peft(model, [x for x in linears if not x.endswith(("lm_head", "mixer.out_proj"))])
 
 
-def _rows_and_steps(keys, seed):
-    """An epoch ends in the second or the third step, which is mostly short."""
-    batch, room = keys["train.global_batch"], keys["data.seq_len"]
-    count = batch + 1 + seed % (2 * batch)
+def _steps(experiment, keys):
+    """The sequences of each, as lists of rows."""
+    rows, batch = experiment.rows, keys["train.global_batch"]
+    sequences = [[row] for row in rows]
     if keys["data.packing"]:
-        sequences = _packed(rows := ragged_rows(count * 3 // 2, room, seed), room)
-    else:
-        rows = ragged_rows(count, room, seed)
-        sequences = [[row] for row in rows]
+        sequences = _packed(rows, [*map(experiment.length_of, rows)], keys["data.seq_len"])
     epoch = [sequences[first : first + batch] for first in range(0, len(sequences), batch)]
-    return rows, [[row for each in step for row in each] for step in (epoch * STEPS)[:STEPS]]
+    return (epoch * STEPS)[:STEPS]
 
 
-def _packed(rows, room):
+def _packed(rows, lengths, room):
     """By best fit, longest first. The sequences come in the order of their first rows."""
-    lengths, sequences = [len(row["input_ids"]) for row in rows], []
+    sequences = []
 
     def used(sequence):
         return sum(lengths[number] for number in sequence)
