@@ -2,10 +2,8 @@
 
 import os
 import platform
-import re
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -19,7 +17,8 @@ from rich.text import Text
 import plait
 from plait.console import PlainConsole
 from plait.errors import PlaitError, UsageError
-from plait.launch import Program, fork_ranks, prepare_to_fork, usable_cores
+from plait.host import container_memory, fact_in, usable_cores
+from plait.launch import Program, fork_ranks, prepare_to_fork
 from plait.local_ranks import Limits
 from plait.nccl import drop_in
 from plait.sizes import format_size
@@ -106,23 +105,15 @@ def _versions() -> Findings:
             yield Finding(package, f"is not installed. {_REBUILD}", is_problem=True)
 
 
-def _read_field(path: str, name: str) -> str | None:
-    with suppress(OSError):
-        if found := re.search(rf"^{name}\s*:\s*(.+)", Path(path).read_text(), re.MULTILINE):
-            return found[1]
-    return None
-
-
 def _processors() -> Findings:
-    yield Finding("model", _read_field("/proc/cpuinfo", "model name") or platform.machine())
+    yield Finding("model", fact_in("/proc/cpuinfo", "model name") or platform.machine())
     yield Finding("cores", f"{usable_cores()} usable of {os.cpu_count()} logical")
     amounts = [
         f"{format_size(int(kilobytes.split()[0]) * 1024)} {meaning}"
         for name, meaning in [("MemTotal", "installed"), ("MemAvailable", "available")]
-        if (kilobytes := _read_field("/proc/meminfo", name))
+        if (kilobytes := fact_in("/proc/meminfo", name))
     ]
-    with suppress(OSError, ValueError):  # "max" if unlimited.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    if limit := container_memory():
         amounts.append(f"{format_size(limit)} allowed to this container")
     yield Finding("memory", ", ".join(amounts) or "unknown")
 

@@ -7,7 +7,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import distributed
 from plait import backend, failure
 from plait._native import core
 from plait.errors import PeerLost, PlaitError, Timeout, UsageError
+from plait.host import usable_memory
 from plait.mesh import DeviceMesh, init_device_mesh
 from plait.recipe import Recipe
 
@@ -147,14 +147,6 @@ class Job:
         with self.phase("finishing"):
             pass
         distributed.destroy_process_group()
-
-
-def usable_memory() -> int:
-    """The host's, or its container's."""
-    memory = core.physical_host_memory()
-    with suppress(OSError, ValueError):  # "max" if unlimited.
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
 
 
 def _choose_device(recipe: Recipe, local_rank: int, local_ranks: int) -> torch.device:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from plait import failure, out_of_memory
 from plait.errors import UsageError
+from plait.host import usable_cores
 from plait.importing import quick_imports
 from plait.local_ranks import Limits, exit_on_signals, run_ranks
 from plait.meeting import check_can_meet, meet, number_in
@@ -108,14 +109,6 @@ def _conclude(error: Exception, rank: int, speaks: bool, linger: bool) -> int:
         failure.announce(cause)
     time.sleep(_LINGER_SECONDS if linger else 0)
     return failure.exit_status(cause)
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # A container's share of the time; "max" if unlimited.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
-    return cores
 
 
 def prepare_to_fork(ranks: int) -> None:

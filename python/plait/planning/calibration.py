@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import subprocess
 import sys
 from contextlib import suppress
@@ -15,8 +14,8 @@ import plait
 from plait._native import core
 from plait.caches import cache_folder
 from plait.errors import PlaitError, UsageError
-from plait.job import usable_memory
-from plait.launch import LAUNCHERS, usable_cores
+from plait.host import kind_of_processor, usable_cores, usable_memory
+from plait.launch import LAUNCHERS
 
 # Rises when the planner's formulas or the measurements change.
 _REVISION = 1
@@ -62,13 +61,9 @@ def _setting(ranks: int, precision: Any, device: str) -> tuple[int, int, str, st
 
 
 def _file_for(ranks: int, threads: int, precision: str, device: str) -> Path:
-    processor = platform.machine()
-    with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        processor += "".join(x for x in lines if x.startswith(("model", "cpu family", "CPU part")))
     gpu = torch.cuda.get_device_name(0) if device == "cuda" else ""
     build = _REVISION, plait.__version__, torch.__version__, core.instruction_set()
-    key = repr((processor, usable_cores(), gpu, *build)).encode()
+    key = repr((kind_of_processor(), usable_cores(), gpu, *build)).encode()
     name = f"{device}-{precision}-{ranks}x{threads}-{hashlib.sha256(key).hexdigest()[:12]}.json"
     return cache_folder() / "calibration" / name
 
