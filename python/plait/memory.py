@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from plait._native import core
 from plait.errors import UsageError
+from plait.trees import tensors_in
 
 Fate = Literal["save", "recompute", "swap"]
 Policy = Literal["full", "selective"] | Mapping[str, Fate] | Callable[[Any], Fate]
@@ -152,16 +153,12 @@ def _recomputed(forward: Any, region: Region, /, *args: Any, **kwargs: Any) -> A
         if first_call:
             positional, named = first_call.pop()
             results.append(forward(*positional, **named))
-            return _tensors(results)
+            return tensors_in(results)
         tensors = iter(inputs)
         positional, named = tree_unflatten(
             [x[0] if x else next(tensors) for x in others], structure
         )
-        return _tensors(forward(*positional, **named))
+        return tensors_in(forward(*positional, **named))
 
-    core.recompute(run, _tensors(leaves), region.options)
+    core.recompute(run, [leaf for leaf in leaves if isinstance(leaf, Tensor)], region.options)
     return results.pop()
-
-
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -8,12 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from plait.errors import UsageError
 from plait.models.shrinking import shrunken
+from plait.trees import tensors_in
 
 # Linear attention takes 64 tokens at a time.
 _LENGTHS = 2, 70, 140
@@ -21,10 +21,9 @@ _LENGTHS = 2, 70, 140
 
 def mark_tokens(tree: object) -> None:
     """Every size may change from pass to pass, but for the features of [rows, tokens, features]."""
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            has_features = leaf.is_floating_point() and leaf.dim() < 4
-            torch._dynamo.maybe_mark_dynamic(leaf, [*range(leaf.dim() - has_features)])
+    for each in tensors_in(tree):
+        has_features = each.is_floating_point() and each.dim() < 4
+        torch._dynamo.maybe_mark_dynamic(each, [*range(each.dim() - has_features)])
 
 
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:

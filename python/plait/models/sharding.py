@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from plait._native import core
 from plait.mesh import DeviceMesh, native_mesh
+from plait.trees import tensors_in
 
 
 def set_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -100,4 +100,4 @@ def _enter(engine: Any, unit: int, *_: object) -> None:
 
 
 def _leave(engine: Any, unit: int, _block: nn.Module, _inputs: object, outputs: object) -> None:
-    engine.leave(unit, [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)])
+    engine.leave(unit, tensors_in(outputs))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from plait.dtensor import DTensor
 from plait.errors import UsageError
 from plait.mesh import DeviceMesh, init_device_mesh, native_mesh
 from plait.parallel.parameters import Parallelised, mix_in, overwrite, places_of_parameters
+from plait.trees import tensors_in
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class _State:
             self._entered -= 1
             self._show([])
             listener = partial(_call_if_alive, weakref.WeakMethod(self._show))
-            self.unit.leave([*_tensors_in(output)] or [*_tensors_in(_attributes(output))], listener)
+            self.unit.leave(tensors_in(output) or tensors_in(_attributes(output)), listener)
         return _cast(output, self._policy.output_dtype)
 
     def __deepcopy__(self, _memo: object) -> None:
@@ -174,14 +175,6 @@ def _call_if_alive(method: Any, weights: list[Tensor]) -> None:
     """The autograd graph must not keep the module, which may keep the graph."""
     if alive := method():
         alive(weights)
-
-
-def _tensors_in(output: Any) -> Iterator[Tensor]:
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif is_dataclass(leaf):
-            yield from _tensors_in([getattr(leaf, field.name) for field in fields(leaf)])
 
 
 def _attributes(output: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from plait.planning.operators import Kind, Split, operator
+from plait.trees import tensors_in
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
@@ -152,7 +153,7 @@ class Recorder(TorchDispatchMode):
         if "device" in kwargs or not all(x.is_meta for x in inputs):
             args, kwargs = _without_values(args, kwargs)
         result = self._result_of(func, args, kwargs)
-        self._note(func, args, inputs, tensors_in([result]))
+        self._note(func, args, inputs, tensors_in(result))
         return result
 
     def _result_of(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -324,7 +325,7 @@ def _is_small(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return True
     args, kwargs = _without_values(args, kwargs)
     try:
-        return all(x.numel() <= _MOST_VALUES for x in tensors_in([func(*args, **kwargs)]))
+        return all(x.numel() <= _MOST_VALUES for x in tensors_in(func(*args, **kwargs)))
     except RuntimeError:  # Its result's shape depends on the values.
         return True
 
@@ -333,16 +334,6 @@ def _values_of(tensor: Tensor) -> Any:
     if tensor.is_meta:
         raise ValueError("what it does depends on the values of its tensors")
     return tensor.tolist()
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
 
 
 def _outline(value: Any) -> Any:

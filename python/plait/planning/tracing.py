@@ -12,8 +12,9 @@ from plait.models.sharding import blocks_of
 from plait.models.stock import summed_cross_entropy
 from plait.planning import fused_layers
 from plait.planning.operators import Kind, form_of
-from plait.planning.recording import Recorder, Tape, tensors_in
+from plait.planning.recording import Recorder, Tape
 from plait.planning.rough_layers import window_of
+from plait.trees import tensors_in
 
 FRONT, BACK = "the front", "the back"
 
