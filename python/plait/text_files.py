@@ -28,6 +28,17 @@ UNPACKERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def read_text(path: Path, operation: str, most: int) -> str:
+    """The whole of a file that should be small."""
+    with open_text(path, operation) as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise UsageError(
+            f"[{operation}] {path} has over {most:,} characters. Is it the right file?"
+        )
+    return text
+
+
 @contextmanager
 def open_text(
     path: Path, operation: str, watch: Callable[[Any], None] | None = None

@@ -14,7 +14,7 @@ from typing import Any
 from plait.data.formats import mistake
 from plait.data.rows import Conversation, Message, Text
 from plait.errors import UsageError, gist
-from plait.text_files import open_text
+from plait.text_files import read_text
 
 _PLAIN = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -33,13 +33,9 @@ def set_template(tokenizer: Any, choice: str | None) -> None:
     """The export carries it too."""
     if choice is None or tokenizer is None:
         return
-    template = _PLAIN
-    if choice != "plain":
-        with open_text(Path(choice), "data") as file:
-            template = file.read(_MAX_TEMPLATE_CHARACTERS + 1)
-    if len(template) > _MAX_TEMPLATE_CHARACTERS:
-        raise UsageError(f"[data] {choice} has over {_MAX_TEMPLATE_CHARACTERS:,} characters.")
-    tokenizer.chat_template = template
+    tokenizer.chat_template = (
+        _PLAIN if choice == "plain" else read_text(Path(choice), "data", _MAX_TEMPLATE_CHARACTERS)
+    )
 
 
 class Renderer:

@@ -12,7 +12,7 @@ from plait._native import core
 from plait.errors import UsageError
 from plait.planning import calibration
 from plait.recipe.syntax import shown
-from plait.text_files import open_text
+from plait.text_files import read_text
 
 # Devices, each with its count, in the order of the ranks.
 Parts = list[tuple[Any, int]]
@@ -90,11 +90,6 @@ def _words(name: str) -> list[str]:
 
 
 def _read(path: Path, precision: str) -> Any:
-    with open_text(path, "hardware") as file:
-        text = file.read(_MOST_CHARACTERS + 1)
-    if len(text) > _MOST_CHARACTERS:
-        raise UsageError(
-            f"[hardware] {path} has over {_MOST_CHARACTERS:,} characters. Is this a hardware file?"
-        )
+    text = read_text(path, "hardware", _MOST_CHARACTERS)
     json, source = (each.encode(errors="replace") for each in (text, str(path)))
     return core.planner.Device.parse(json, getattr(core.planner.Precision, precision), source)

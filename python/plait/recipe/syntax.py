@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from plait.errors import UsageError
-from plait.text_files import open_text
+from plait.text_files import read_text
 
 Where = Callable[[int], str]  # Names the place of a line.
 
@@ -45,10 +45,7 @@ class Assignments:
         self._sections = {key.rpartition(".")[0] for key in keys}
 
     def read(self, path: Path) -> None:
-        with open_text(path, "recipe") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if len(text) > MAX_CHARACTERS:
-            raise mistake(str(path), f"over {MAX_CHARACTERS:,} characters. Is this the recipe?")
+        text = read_text(path, "recipe", MAX_CHARACTERS)
         with suppress(ValueError, RecursionError):
             json.loads(text)
             text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not.

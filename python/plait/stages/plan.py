@@ -14,16 +14,13 @@ from plait.models import vision
 from plait.models.sharding import blocks_of, owners
 from plait.recipe import Recipe
 from plait.stages.rehearsal import check_layers, layers_of, rehearse, stage_of_each
-from plait.text_files import open_text
+from plait.text_files import read_text
 
 _MOST_CHARACTERS = 2**24
 
 
 def read_timetable(path: str | Path) -> Any:
-    with open_text(Path(path), "timetable") as file:
-        text = file.read(_MOST_CHARACTERS + 1)
-    if len(text) > _MOST_CHARACTERS:
-        raise UsageError(f"[timetable] {path} has over {_MOST_CHARACTERS:,} characters.")
+    text = read_text(Path(path), "timetable", _MOST_CHARACTERS)
     return core.Timetable.parse(*(x.encode(errors="backslashreplace") for x in (text, str(path))))
 
 
