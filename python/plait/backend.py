@@ -32,14 +32,14 @@ def empty(
     from plait._native import core
 
     shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-    return core.shared_empty(_backend_of(group, "empty"), shape, dtype or torch.get_default_dtype())
+    return core.shared_empty(backend_of(group, "empty"), shape, dtype or torch.get_default_dtype())
 
 
 def counters(group: torch.distributed.ProcessGroup | None = None) -> dict[str, int]:
     """This rank's bytes staged through the host, and its calls that a collective library served."""
     from plait._native import core
 
-    staged, served, _ = core.backend_facts(_backend_of(group, "counters"))
+    staged, served, _ = core.backend_facts(backend_of(group, "counters"))
     return {"staged_bytes": staged, "library_calls": served}
 
 
@@ -50,11 +50,11 @@ def describe() -> str:
     from plait._native import core
 
     name = str(torch.distributed.get_backend())
-    libraries = core.backend_facts(_backend_of(None, "describe"))[2] if name == "plait" else ""
+    libraries = core.backend_facts(backend_of(None, "describe"))[2] if name == "plait" else ""
     return f"{name} with clusters {libraries}" if libraries else name
 
 
-def _backend_of(group: torch.distributed.ProcessGroup | None, operation: str) -> Any:
+def backend_of(group: torch.distributed.ProcessGroup | None, operation: str) -> Any:
     import torch
 
     group = torch.distributed.group.WORLD if group is None else group

@@ -26,7 +26,7 @@ from plait.models.source import Source, open_source
 from plait.recipe import Model, Recipe
 from plait.trainer import train
 
-TOLERANCE = 1e-3
+_TOLERANCE = 1e-3
 _STEPS, _SEQ_LEN = 3, 24
 # With this large eps an update follows its gradient's size, which would otherwise cancel out.
 _ADAMW: dict[str, Any] = {"lr": 0.02, "eps": 0.1, "betas": (0.9, 0.95), "weight_decay": 0.01}
@@ -257,19 +257,19 @@ def _compare(ours: Outcome, theirs: Outcome, start: dict[str, Tensor]) -> str | 
             ),
         )
         errors[name] = max(pair)
-        mark = "  frozen" * (not weight.requires_grad) + "  WRONG" * (errors[name] > TOLERANCE)
+        mark = "  frozen" * (not weight.requires_grad) + "  WRONG" * (errors[name] > _TOLERANCE)
         console.print(f"{name:{width}}  {pair[0]:8.1e}  {pair[1]:8.1e}{mark}", soft_wrap=True)
-    if wrong := [name for name, error in errors.items() if error > TOLERANCE]:
+    if wrong := [name for name, error in errors.items() if error > _TOLERANCE]:
         worst = max(wrong, key=errors.__getitem__)
         return (
             f"[verify] {len(wrong)} of {len(errors)} parameters differ from plain Transformers by "
-            f"over {TOLERANCE:g}. The worst is {worst}, by {errors[worst]:.2g}."
+            f"over {_TOLERANCE:g}. The worst is {worst}, by {errors[worst]:.2g}."
         )
     for label, got, wanted in [
         ("losses", ours.losses, theirs.losses),
         ("gradient norms", ours.norms, theirs.norms),
     ]:
-        if _error(torch.tensor(got), torch.tensor(wanted), 0) > TOLERANCE:
+        if _error(torch.tensor(got), torch.tensor(wanted), 0) > _TOLERANCE:
             return f"[verify] the {label} are {got}, but plain Transformers has {wanted}."
     console.print(
         f"All {len(errors)} parameters, the losses and the gradient norms agree with plain "

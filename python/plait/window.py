@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import torch
 
 from plait._native import core
-from plait.backend import _backend_of
+from plait.backend import backend_of
 
 
 class _Work(Protocol):
@@ -30,7 +30,7 @@ class Window:
     def __init__(
         self, tensor: torch.Tensor, *, group: torch.distributed.ProcessGroup | None = None
     ) -> None:
-        self._native = core.Window(_backend_of(group, "window"), tensor)
+        self._native = core.Window(backend_of(group, "window"), tensor)
 
     @classmethod
     def zeros(
@@ -44,7 +44,7 @@ class Window:
         shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
         like = torch.empty(0, dtype=dtype, device=device)
         window = cls.__new__(cls)
-        window._native = core.Window(_backend_of(group, "window"), shape, like.dtype, like.device)
+        window._native = core.Window(backend_of(group, "window"), shape, like.dtype, like.device)
         return window
 
     @property

@@ -15,7 +15,7 @@ Row = tuple[str, Any]
 IsHeader = Callable[[list[str]], bool]
 
 MAX_ROW_CHARACTERS = 2**25
-MAX_ARRAY_CHARACTERS = 2**28
+_MAX_ARRAY_CHARACTERS = 2**28
 _TITLE_LINES = 20
 _NO_DELIMITER = "\x1f"
 
@@ -33,7 +33,7 @@ def read_json(text: TextIO, name: str, _: IsHeader) -> Iterator[Row]:
     """One array, one object over several lines, or a row on each line."""
     start = text.read(4096)
     if re.match(r"\s*\[\s*[{\]]", start) or re.match(r"\s*\{[ \t]*\n", start):
-        whole = _within(MAX_ARRAY_CHARACTERS, start + text.read(MAX_ARRAY_CHARACTERS), name)
+        whole = _within(_MAX_ARRAY_CHARACTERS, start + text.read(_MAX_ARRAY_CHARACTERS), name)
         rows = _parse(whole, name, 1)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
             yield f"{name}, row {number}", row

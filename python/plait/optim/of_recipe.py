@@ -18,7 +18,7 @@ from plait.recipe.schema import OptimizerGroup
 Choice = tuple[str, OptimizerGroup]
 
 
-def choose(recipe: Recipe, model: Any, trained: dict[str, list[str]]) -> dict[str, Choice]:
+def _choose(recipe: Recipe, model: Any, trained: dict[str, list[str]]) -> dict[str, Choice]:
     """Each parameter's algorithm and settings. `trained` gives all the names of each."""
     settings, matrices = recipe.optimizer, hidden_matrices(model)
     shared = settings.model_dump(include={"name", "lr", "weight_decay"})
@@ -42,7 +42,7 @@ def build(
     """Also says what has which rule, unless all have one."""
     settings, memory = recipe.optimizer, recipe.memory
     trained = {name: sharded.names[name] for name in sharded.shards if name not in sharded.frozen}
-    choices, matrices = choose(recipe, sharded.model, trained), hidden_matrices(sharded.model)
+    choices, matrices = _choose(recipe, sharded.model, trained), hidden_matrices(sharded.model)
     keys = {name: (x, group.lr, group.weight_decay) for name, (x, group) in choices.items()}
     distinct = list(dict.fromkeys(keys.values()))
     muon = {

@@ -26,7 +26,7 @@ def update_rule(algorithm: str, **settings: Any) -> Any:
     return rule
 
 
-def named_parameters(groups: Iterable[Group]) -> Iterator[tuple[str, Tensor, int]]:
+def _named_parameters(groups: Iterable[Group]) -> Iterator[tuple[str, Tensor, int]]:
     """With the numbers of their groups."""
     for number, group in enumerate(groups):
         names = group.get("param_names")
@@ -36,7 +36,7 @@ def named_parameters(groups: Iterable[Group]) -> Iterator[tuple[str, Tensor, int
 
 def check_distinct(groups: Iterable[Group]) -> None:
     seen: dict[Tensor, tuple[str, int]] = {}
-    for name, parameter, number in named_parameters(groups):
+    for name, parameter, number in _named_parameters(groups):
         if parameter in seen:
             name, first = seen[parameter]
             place = f"groups {first} and {number}" if first < number else f"group {first} twice"
@@ -85,7 +85,7 @@ class NativeOptimizer(Optimizer):
         # torch would round the state to its parameters' types.
         super().load_state_dict(state_dict | {"state": {}})
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
-        for number, (_, each, _) in zip(numbers, named_parameters(self.param_groups), strict=True):
+        for number, (_, each, _) in zip(numbers, _named_parameters(self.param_groups), strict=True):
             if stored := state_dict["state"].get(number):
                 self.state[each] = stored
         try:
@@ -112,7 +112,7 @@ class NativeOptimizer(Optimizer):
     def _rebuild(self) -> None:
         (folder, master_weights), rules = self._settings, self._rules()
         native = core.Optimizer(folder and swap_options(folder), master_weights)
-        members = list(named_parameters(self.param_groups))
+        members = list(_named_parameters(self.param_groups))
         for name, each, number in members:
             fused = (self.defaults | self.param_groups[number]).get("fused_matrices") or ()
             native.add(name, each, number, core.FusedMatrices(*fused))
@@ -124,7 +124,7 @@ class NativeOptimizer(Optimizer):
         self._show_state()
 
     def _show_state(self) -> None:
-        for index, (_, each, _) in enumerate(named_parameters(self.param_groups)):
+        for index, (_, each, _) in enumerate(_named_parameters(self.param_groups)):
             shown = self.state.get(each, {})
             has_master = self._settings[1] and each.dtype != torch.float32
             is_whole = shown and (not has_master or "master" in shown)

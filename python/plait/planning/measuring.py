@@ -74,7 +74,7 @@ class Measurement:
 
     def _tiny_step(self, layers: int, micro_batches: int) -> Any:
         folder = self._folder / f"{layers}-{micro_batches}"
-        recipe = tiny_recipe(folder, self._precision, self._job.device.type, self._job.ranks)
+        recipe = _tiny_recipe(folder, self._precision, self._job.device.type, self._job.ranks)
         recipe = recipe.changed(train={"global_batch": micro_batches * self._job.ranks})
         with self._job.phase("writing a model"):
             if self._job.rank == 0:
@@ -232,7 +232,7 @@ def _jitter(seconds: torch.Tensor) -> float:
     return min(1.0, max(0.0, ratios.median().item() - 1))
 
 
-def tiny_recipe(folder: Path, precision: str, device: str, ranks: int) -> Recipe:
+def _tiny_recipe(folder: Path, precision: str, device: str, ranks: int) -> Recipe:
     train = {"steps": 12, "global_batch": ranks, "precision": precision, "device": device}
     return Recipe.model_validate(
         {
@@ -260,7 +260,7 @@ def main(count: int, seconds: float, precision: str, device: str) -> int:
     """Prints the hardware file last."""
 
     def run(folder: Path, store: distributed.Store, rank: int, ranks: int) -> None:
-        job = Job(recipe := tiny_recipe(folder, precision, device, ranks), store, rank, ranks)
+        job = Job(recipe := _tiny_recipe(folder, precision, device, ranks), store, rank, ranks)
         job.lay_out(recipe)
         measured = Measurement(job, precision, folder, seconds).device()
         job.close()

@@ -19,8 +19,8 @@ from plait.text_files import read_text
 
 Where = Callable[[int], str]  # Names the place of a line.
 
-MAX_CHARACTERS = 100_000
-MAX_DEPTH = 20
+_MAX_CHARACTERS = 100_000
+_MAX_DEPTH = 20
 _MOST_NODES = 20_000
 _AUTO = ("parallel", "auto")
 _NULLS = {"", "~", "null", "Null", "NULL"}
@@ -45,7 +45,7 @@ class Assignments:
         self._sections = {key.rpartition(".")[0] for key in keys}
 
     def read(self, path: Path) -> None:
-        text = read_text(path, "recipe", MAX_CHARACTERS)
+        text = read_text(path, "recipe", _MAX_CHARACTERS)
         with suppress(ValueError, RecursionError):
             json.loads(text)
             text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not.
@@ -120,8 +120,8 @@ def _parse(text: str, where: Where) -> yaml.Node:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             place = where(event.start_mark.line + 1 if event.start_mark else 1)
-            if depth > MAX_DEPTH:
-                raise mistake(place, f"nested over {MAX_DEPTH} levels deep. Is this the recipe?")
+            if depth > _MAX_DEPTH:
+                raise mistake(place, f"nested over {_MAX_DEPTH} levels deep. Is this the recipe?")
             if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
                 raise mistake(place, f"the tag {shown(tag)} is not allowed. Write a plain value.")
         return yaml.compose(text, yaml.BaseLoader) or _parse("~", where)

@@ -41,7 +41,7 @@ def stage_of_each(layers: list[str], starts: list[int]) -> dict[str, int]:
     return {name: sum(start <= n for start in starts) - 1 for n, name in enumerate(layers)}
 
 
-def refusal(model: PreTrainedModel, reason: str) -> UsageError:
+def _refusal(model: PreTrainedModel, reason: str) -> UsageError:
     return UsageError(
         f"[pipeline] this {type(model).__name__} cannot be cut into stages: {reason}. "
         "Use parallel.pipeline=1, without overlap."
@@ -50,9 +50,9 @@ def refusal(model: PreTrainedModel, reason: str) -> UsageError:
 
 def check_layers(model: PreTrainedModel) -> None:
     if not layers_of(model):
-        raise refusal(model, "it lists no layers in _no_split_modules")
+        raise _refusal(model, "it lists no layers in _no_split_modules")
     if getattr(model.config, "layerdrop", 0):
-        raise refusal(model, "its layerdrop skips layers at random")
+        raise _refusal(model, "its layerdrop skips layers at random")
 
 
 def _deep_copy(config: Any) -> PreTrainedModel:
@@ -67,7 +67,7 @@ def rehearse(model: PreTrainedModel, starts: list[int], copy: Copier = _deep_cop
     try:
         small = copy(model.config)
     except UsageError:
-        raise refusal(model, "no small copy of it can be made to try that on") from None
+        raise _refusal(model, "no small copy of it can be made to try that on") from None
     layers, ids = layers_of(small), torch.tensor([_IDS])
     starts = starts if len(layers) == len(layers_of(model)) else list(range(len(layers)))
     anatomy, wanted = _observe(small, layers, ids)
@@ -83,9 +83,9 @@ def rehearse(model: PreTrainedModel, starts: list[int], copy: Copier = _deep_cop
             tensors = gates.run(stage, tensors, lambda: small(ids, use_cache=False).logits)
         except Exception as error:  # Its code may miss nearly anything.
             reason = f"stage {stage} needs more than the hidden state ({gist(error)})"
-            raise refusal(model, reason) from None
+            raise _refusal(model, reason) from None
     if tensors[0].shape != wanted.shape or not torch.allclose(tensors[0], wanted, atol=1e-5):
-        raise refusal(model, "its layers pass on more than the hidden state")
+        raise _refusal(model, "its layers pass on more than the hidden state")
     return anatomy
 
 
@@ -107,7 +107,7 @@ def _observe(model: PreTrainedModel, layers: list[str], ids: torch.Tensor) -> tu
                 hooks.enter_context(module.register_forward_hook(measure))
         logits = model(ids, use_cache=False).logits
     if [name for name in calls if name in layers] != layers:
-        raise refusal(model, "its layers do not each run once, in order")
+        raise _refusal(model, "its layers do not each run once, in order")
     early = set(calls[: calls.index(layers[-1]) + 1])
     late = {name for name in calls if name not in early and layers[-1] not in owners(name)}
     table = model.get_input_embeddings()
