@@ -129,6 +129,12 @@ def options_of(
     )
 
 
+def lone_context() -> Any:
+    """Of one rank, which has the whole sequence."""
+    options = options_of("auto", None, "auto", False, False)
+    return core.Context(None, options, core.LinearMode.auto, core.AttentionKernel.tuned())
+
+
 def kernel_named(name: str, device_type: str) -> Any:
     if name == "flex":
         from plait.flex import flex_kernel

@@ -20,6 +20,12 @@ class Stream:
     importance: Tensor | None = None
 
 
+def reach_of(module: Any) -> int:
+    """Grouped attention's window, or 0. Only a key of the configuration's own class counts."""
+    window = hasattr(type(module.config), "sliding_window") and module.config.sliding_window
+    return getattr(module, "sliding_window", window) or 0
+
+
 def grouped_attention(
     ops: Operators, module: Any, share: Tensor, stream: Stream, tables: Any
 ) -> Tensor:
@@ -28,10 +34,7 @@ def grouped_attention(
     if region:
         heads = region.heads.queries.size
         key_heads = len(region.heads.key_of_query) or region.heads.keys.size
-    window = hasattr(type(config), "sliding_window") and config.sliding_window
-    call = stream.sequence.begin_attention(
-        heads, key_heads, getattr(module, "sliding_window", window)
-    )
+    call = stream.sequence.begin_attention(heads, key_heads, reach_of(module))
     projected = ops.each_column(module, share, "q_proj", "k_proj", "v_proj")
 
     def positioned(each: Tensor, number: int) -> Tensor:

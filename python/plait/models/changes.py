@@ -16,7 +16,7 @@ from transformers.masking_utils import eager_mask
 from plait.errors import UsageError, gist
 from plait.models import lora
 from plait.models.patterns import abridged, matching
-from plait.models.sharding import owners
+from plait.models.sharding import owners, set_tensor
 from plait.recipe import Model, Recipe, Replacement
 
 # From logits [tokens, vocabulary] and targets [tokens] to their summed loss.
@@ -126,8 +126,7 @@ def _replace_modules(model: PreTrainedModel, wish: Replacement, make: Any) -> li
                 f"can be loaded and exported: {abridged(form) or 'none'}."
             )
         for key, parameter in stock.named_parameters(remove_duplicate=False):  # Ties stay.
-            owner, _, attribute = key.rpartition(".")
-            setattr(new.get_submodule(owner), attribute, parameter)
+            set_tensor(new, key, parameter)
         model.set_submodule(name, new)
         if type(stock).__name__ in (blocks := model._no_split_modules or ()):
             model._no_split_modules = {*blocks, type(new).__name__}

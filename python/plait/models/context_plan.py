@@ -10,11 +10,12 @@ from plait._native import core
 from plait.context import SplitSequence, kernel_named, options_of
 from plait.errors import UsageError
 from plait.job import Job
-from plait.models.delta_layers import delta_shape
+from plait.models.delta_layers import delta_shapes
 from plait.models.family import family_of
 from plait.models.sparse import is_sparse
 from plait.models.stock_attention import take_over_attention
 from plait.recipe import Recipe
+from plait.recipe.layout import Parallel
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,7 @@ class ContextPlan:
         settings, kernel = recipe.parallel, recipe.model.attention
         self.device, self._ranks, self._group = job.device, settings.context, job.context_group
         self.is_asynchronous = self._ranks > 1 and settings.context_async
-        options = options_of(
-            settings.context_mode,
-            settings.ulysses_degree,
-            settings.hybrid_mode,
-            settings.context_balance,
-            settings.context_async,
-        )
+        options = context_options(settings)
         linear_mode = getattr(core.LinearMode, settings.linear_attention_mode)
         self._native = core.Context(
             self._group, options, linear_mode, kernel_named(kernel, job.device.type)
@@ -91,7 +86,7 @@ class ContextPlan:
             return ["allgather"]
         heads, modes = config.num_attention_heads, []
         key_heads = getattr(config, "num_key_value_heads", None) or heads
-        shapes = [*filter(None, map(delta_shape, model.modules()))]
+        shapes = delta_shapes(model)
         tokens = recipe.data.seq_len * recipe.train.micro_batch
         for rank in range(settings.tensor):
             if len(shapes) < config.num_hidden_layers:
@@ -102,6 +97,16 @@ class ContextPlan:
                 keys = core.even_range(shapes[0].key_heads, settings.tensor, rank).size
                 modes.append(f"linear attention by {self._native.linear_mode(keys).name}")
         return [*dict.fromkeys(modes)]
+
+
+def context_options(settings: Parallel) -> Any:
+    return options_of(
+        settings.context_mode,
+        settings.ulysses_degree,
+        settings.hybrid_mode,
+        settings.context_balance,
+        settings.context_async,
+    )
 
 
 def remedy_for_stock(recipe: Recipe, model: PreTrainedModel, obstacle: str) -> str:

@@ -50,3 +50,7 @@ _SHAPES = {
 def delta_shape(module: nn.Module) -> DeltaShape | None:
     of = _SHAPES.get(type(module).__name__)
     return of(module) if of else None
+
+
+def delta_shapes(model: nn.Module) -> list[DeltaShape]:
+    return [*filter(None, map(delta_shape, model.modules()))]

@@ -14,7 +14,7 @@ from plait.models import delta
 from plait.models.attention import Stream, grouped_attention, latent_attention
 from plait.models.changes import SummedLoss
 from plait.models.context_plan import ContextPlan, Slice
-from plait.models.delta_layers import delta_shape
+from plait.models.delta_layers import delta_shape, delta_shapes
 from plait.models.family import family_of
 from plait.models.lora import is_adapted
 from plait.models.mixture import Mixture
@@ -35,7 +35,7 @@ def obstacle(model: PreTrainedModel, recipe: Recipe) -> str | None:
     if family_of(model) is None:
         return f"{type(model).__name__} has no fused path"
     absorbed = [each.kv_b_proj for each in model.modules() if is_sparse(each)]
-    shapes, tensor = [*filter(None, map(delta_shape, model.modules()))], recipe.parallel.tensor
+    shapes, tensor = delta_shapes(model), recipe.parallel.tensor
     reasons = {
         f"hidden_act is {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
         "attention has dropout": config.attention_dropout,

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from plait.errors import UsageError
-from plait.models.shrinking import shrunken
+from plait.models.shrinking import short_copy
 from plait.trees import tensors_in
 
 # Linear attention takes 64 tokens at a time.
@@ -41,11 +41,11 @@ def looping_classes(config: Any, seq_len: int) -> set[type]:
     """The modules that run more operators on more tokens, as a shrunken copy shows. Each length
     would unroll into a graph of its own. One rise may be only a mask that begins, past a window."""
     lengths = _LENGTHS if seq_len >= _LENGTHS[2] else (_LENGTHS[0], min(_LENGTHS[1], seq_len))
+    try:
+        small = short_copy(config)
+    except UsageError:
+        return set()
     with torch.random.fork_rng(devices=[]):
-        try:
-            small = shrunken(config, keeps_layers=False).eval()
-        except UsageError:
-            return set()
         counts = [_Calls.in_pass(small, min(tokens, seq_len)) for tokens in lengths]
     return {
         type(module)

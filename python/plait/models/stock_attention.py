@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from plait._native import core
-from plait.context import SplitSequence, options_of
+from plait.context import SplitSequence, lone_context
 from plait.errors import UsageError, gist
 from plait.models.graph_breaks import eagerly
 from plait.models.shrinking import Copier, short_copy
@@ -86,10 +86,8 @@ def _rehearse(config: Any, copy: Copier) -> str | None:
     ids = torch.arange(3, 3 + sum(_DOCUMENTS))[None]
     positions = torch.cat([*map(torch.arange, _DOCUMENTS)])[None]
     wanted = torch.cat([small(x, use_cache=False).logits for x in ids.split(_DOCUMENTS, 1)], 1)
-    options = options_of("auto", None, "auto", False, False)
-    alone = core.Context(None, options, core.LinearMode.auto, core.AttentionKernel.tuned())
     offsets = torch.tensor([0, *_DOCUMENTS]).cumsum(0)
-    sequence = SplitSequence(alone, core.Mask(core.Documents(offsets, ids.device)))
+    sequence = SplitSequence(lone_context(), core.Mask(core.Documents(offsets, ids.device)))
     results: list[Tensor] = []
 
     def record(*arguments: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """The trainer's optimizer: which shard gets which rule."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,11 @@ from plait.recipe.schema import OptimizerGroup
 Choice = tuple[str, OptimizerGroup]
 
 
-def _choose(recipe: Recipe, model: Any, trained: dict[str, list[str]]) -> dict[str, Choice]:
+def _choose(
+    recipe: Recipe, matrices: Container[str], trained: dict[str, list[str]]
+) -> dict[str, Choice]:
     """Each parameter's algorithm and settings. `trained` gives all the names of each."""
-    settings, matrices = recipe.optimizer, hidden_matrices(model)
+    settings = recipe.optimizer
     shared = settings.model_dump(include={"name", "lr", "weight_decay"})
     groups = [*settings.groups, OptimizerGroup(match=["*"])]
     parts = partition("optimizer.groups", [each.match for each in settings.groups], trained)
@@ -42,7 +45,7 @@ def build(
     """Also says what has which rule, unless all have one."""
     settings, memory = recipe.optimizer, recipe.memory
     trained = {name: sharded.names[name] for name in sharded.shards if name not in sharded.frozen}
-    choices, matrices = _choose(recipe, sharded.model, trained), hidden_matrices(sharded.model)
+    choices = _choose(recipe, matrices := hidden_matrices(sharded.model), trained)
     keys = {name: (x, group.lr, group.weight_decay) for name, (x, group) in choices.items()}
     distinct = list(dict.fromkeys(keys.values()))
     muon = {

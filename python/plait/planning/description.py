@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from plait.models.family import family_of
 from plait.models.matrices import hidden_matrices
 from plait.models.mixture import blocks_to_run
 from plait.models.sharding import blocks_of
+from plait.models.stock_tensor import LoneTeam
 from plait.models.tensor_plan import TensorPlan
 from plait.planning import fused_layers
 from plait.planning.operators import Split, form_of
@@ -116,7 +116,7 @@ def _block(weights: list[Any], operators: Iterable[Any], width: int, tokens: flo
 def _plan(model: Any, mixtures: Set[Any], team: int, is_fused: bool) -> TensorPlan | None:
     with suppress(UsageError):  # Then no layout has such a team.
         experts = [each.experts for each in mixtures]
-        return TensorPlan(model, SimpleNamespace(size=team, rank=0), set(), experts, is_fused)
+        return TensorPlan(model, LoneTeam(team), set(), experts, is_fused)
     return None
 
 

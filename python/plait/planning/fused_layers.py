@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from plait.models.attention import reach_of
 from plait.models.delta_layers import DeltaShape, delta_shape
 from plait.models.family import Family
 from plait.models.sparse import is_sparse
@@ -104,7 +105,6 @@ def _mlp(mlp: Any) -> Operators:
 def _grouped(module: Any, family: Family) -> Operators:
     config, width = module.config, module.head_dim
     heads, key_heads = config.num_attention_heads, config.num_key_value_heads
-    window = hasattr(type(config), "sliding_window") and config.sliding_window
     for name, count in ("q_proj", heads), ("k_proj", key_heads), ("v_proj", key_heads):
         yield from linear(module.get_submodule(name), Split.outputs, count)
     is_partial = config.rope_parameters.get("partial_rotary_factor", 1) < 1
@@ -112,7 +112,7 @@ def _grouped(module: Any, family: Family) -> Operators:
         yield from _norm(count * width, Split.outputs, count) if family.head_norms else ()
         yield operator(Kind.rows, count * width, count * width, Split.outputs, heads=count)
         yield from [_copy(count * width, count, 3)] * is_partial
-    reach = getattr(module, "sliding_window", window) or 0
+    reach = reach_of(module)
     yield operator(
         Kind.attention, width, width, Split.outputs, heads=heads, key_heads=key_heads, reach=reach
     )

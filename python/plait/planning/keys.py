@@ -7,8 +7,8 @@ from typing import Any, Self
 from transformers import PreTrainedModel
 
 from plait._native import core
-from plait.context import options_of
 from plait.models.activations import recomputation_of
+from plait.models.context_plan import context_options
 from plait.models.patterns import patterns_for
 from plait.models.sharding import blocks_of
 from plait.recipe import Memory, Recipe
@@ -108,13 +108,7 @@ def layout_of(recipe: Recipe, ranks: int, blocks: Blocks, stage_layers: Sequence
     return planner.Layout(
         **fields,
         micro_batch=recipe.train.micro_batch,
-        context_options=options_of(
-            settings.context_mode,
-            settings.ulysses_degree,
-            settings.hybrid_mode,
-            settings.context_balance,
-            settings.context_async,
-        ),
+        context_options=context_options(settings),
         linear_mode=getattr(core.LinearMode, settings.linear_attention_mode),
         reshard=not settings.overlap and settings.reshard_after_forward is not False,
         shares=bool(settings.shares),

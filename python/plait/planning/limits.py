@@ -14,7 +14,7 @@ from plait.errors import UsageError
 from plait.models import fused
 from plait.models.changes import Changes
 from plait.models.context_plan import remedy_for_stock
-from plait.models.delta_layers import delta_shape
+from plait.models.delta_layers import delta_shapes
 from plait.models.family import family_of
 from plait.models.limits import check_sequence_length
 from plait.models.mixture import blocks_to_run
@@ -87,7 +87,7 @@ class _Checks:
         plan = TensorPlan(self._model, team, self._replaced, self.experts, is_fused)
         if not is_fused and plan.regions:
             rehearse_split(self._model.config, self._copy)
-        shapes = [*filter(None, map(delta_shape, self._model.modules()))][:1] * is_fused
+        shapes = delta_shapes(self._model)[:1] * is_fused
         degrees = [wanted] if wanted > 1 else range(2, min(plan.most_ranks, _LARGEST_TEAM) + 1)
         self.tensor_degrees += [n for n in degrees if all(x.is_shared_by(n) for x in shapes)]
 

@@ -25,12 +25,13 @@ from plait.models.flops import gemm_flops
 from plait.models.source import open_source
 from plait.optim.optimizers import AdamW
 from plait.planning.description import describe
+from plait.planning.forecast import present_bytes
 from plait.planning.probes import Probe, Probes
+from plait.precision import DTYPES
 from plait.recipe import Recipe
 from plait.steps import peak_memory
 from plait.trainer import train
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_ROUNDS, _TIMEOUT = 30, 240
 _COLLECTIVE_BYTES = (2**10, 2**17, 2**20, 2**22, 2**24)
 _UPDATES = ((8, 2**6), (8, 2**20))  # Tensors, and the elements of each.
@@ -81,7 +82,7 @@ class Measurement:
                 _write_tiny_model(folder, layers)
         train(recipe, self._job, is_trial=True)
         lines = (recipe.output / "metrics.jsonl").read_text().splitlines()
-        model = open_source(recipe.model).build(_DTYPES[self._precision])
+        model = open_source(recipe.model).build(DTYPES[self._precision])
         return core.planner.StepTiming(
             model=describe(model, recipe).native,
             seq_len=_TINY_TOKENS,
@@ -90,7 +91,7 @@ class Measurement:
         )
 
     def _fitted(self) -> Any:
-        probes = Probes(self._job.device, _DTYPES[self._precision], self._scale)
+        probes = Probes(self._job.device, DTYPES[self._precision], self._scale)
         specs = [
             core.ParameterSpec(str(number), weight, shape, None, [], False)
             for number, (weight, shape) in enumerate(probes.weights.items())
@@ -195,8 +196,7 @@ class Measurement:
         """What a rank has after training next to nothing, and what large products will add."""
         if not self._is_cpu:
             torch.cuda.empty_cache()
-            free, total = torch.cuda.mem_get_info()
-            return total - free
+            return present_bytes(self._job.device)
         return peak_memory(self._job) + _WORKSPACE_BYTES * torch.get_num_threads()
 
     def _unfitted(self) -> Any:
@@ -223,7 +223,7 @@ class Measurement:
 
     def _peak_flops(self) -> float:
         is_emulated = self._is_cpu and self._precision == "fp16"
-        return gemm_flops(self._job.device, _DTYPES[self._precision], 256 if is_emulated else None)
+        return gemm_flops(self._job.device, DTYPES[self._precision], 256 if is_emulated else None)
 
 
 def _jitter(seconds: torch.Tensor) -> float:

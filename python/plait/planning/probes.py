@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from plait._native import core
-from plait.context import options_of
+from plait.context import lone_context
 from plait.planning.operators import Kind, operator
 
 
@@ -55,9 +55,7 @@ class Probes:
         return core.Mask(core.Documents(torch.arange(0, tokens + 1, length), self._device))
 
     def _sequence(self, tokens: int, length: int) -> Any:
-        options = options_of("auto", None, "auto", False, False)
-        alone = core.Context(None, options, core.LinearMode.auto, core.AttentionKernel.tuned())
-        return core.Sequence(alone, self._documents(tokens, length))
+        return core.Sequence(lone_context(), self._documents(tokens, length))
 
     def _products(self) -> Iterator[Probe]:
         sizes = [(8, 64, 64), (64, 1024, 1024), (128, 320, 896), (256, 640, 1664), (512, 320, 320)]
