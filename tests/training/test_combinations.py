@@ -5,8 +5,8 @@ import pytest
 from training.combinations import Combination, Leg, draw
 from training.verdicts import refusal_of
 
-SAMPLE = [2, 73, 81, 84, 86, 112, 210, 217, 276, 282, 285, 320, 334, 392, 414, 453, 484, 509, 587]
-SAMPLE += [607, 711, 720, 752, 794, 899, 907, 921]
+SAMPLE = [2, 73, 81, 84, 86, 112, 210, 217, 276, 285, 320, 334, 392, 414, 453, 484, 509, 587]
+SAMPLE += [607, 720, 752, 794, 899, 907, 921, 9118]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
