@@ -35,7 +35,7 @@ def test_layouts(tmp_path, device, family, config, ranks, layout, fused):
     experiment.assert_matches()
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "phi3", "olmo2", "gpt_neox", "qwen2"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "phi3", "olmo2", "gpt_neox"])
 def test_a_stock_family_follows_its_own_plan(tmp_path, family):
     experiment = Experiment(tmp_path, family, **FOUR_HEADS | dict(head_dim=8))
     experiment.run(2, "parallel.tensor=2")

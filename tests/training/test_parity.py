@@ -58,6 +58,7 @@ def test_automatic_precision_trains(tmp_path):
             dict(use_sliding_window=True, sliding_window=4, max_window_layers=1),
             "fused",
         ),
+        ("qwen2", dict(use_sliding_window=True, sliding_window=4, max_window_layers=1), "kernels"),
         ("gemma2", {}, "no fused path"),
         ("qwen3_moe", {}, "fused routers and experts"),
     ],

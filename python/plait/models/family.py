@@ -6,6 +6,7 @@ from importlib import import_module
 _FILES = (
     "llama",
     "mixtral",
+    "qwen2",
     "qwen3",
     "qwen3_moe",
     "qwen3_5",

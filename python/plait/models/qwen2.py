@@ -1,0 +1,3 @@
+from plait.models.family import Family
+
+FAMILY = Family("Qwen2ForCausalLM")
