@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plait.checkpoint.nesting import decode, key_of, name_of, routes_in
 from plait.errors import UsageError
+from plait.trees import tensors_in
 
 
 def with_states(item: Any) -> Any:
@@ -42,7 +43,7 @@ class StoredTree:
         steps = self._steps.get(name, {})
         if isinstance(item, Tensor):
             return item
-        if name in self._values and (not isinstance(item, Mapping) or not _has_tensors(item)):
+        if name in self._values and (not isinstance(item, Mapping) or not tensors_in(dict(item))):
             return decode(name, self._values[name])
         if steps and steps.keys() == set(range(len(steps))):
             given = dict(enumerate(item)) if isinstance(item, list | tuple) else {}
@@ -93,7 +94,3 @@ def handed_back(item: Any, loaded: Any) -> Any:
 
 def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def _has_tensors(item: Mapping[Any, Any]) -> bool:
-    return any(isinstance(each, Tensor) for each in torch.utils._pytree.tree_leaves(dict(item)))
