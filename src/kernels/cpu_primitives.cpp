@@ -195,18 +195,8 @@ class CpuPrimitives final : public CpuMixers {
 
   void adamw(const std::vector<AdamWTensors>& tensors, const AdamWOptions& options,
              double gradient_scale) const override {
-    const auto single = [](double value) { return static_cast<float>(value); };
     for (const AdamWTensors& each : tensors) {
-      const cpu::AdamWStep step{
-          .gradient_scale = single(gradient_scale),
-          .beta1 = single(options.beta1),
-          .beta2 = single(options.beta2),
-          .beta1_complement = single(1 - options.beta1),
-          .beta2_complement = single(1 - options.beta2),
-          .eps = single(options.eps),
-          .decay = single(1 - options.lr * options.weight_decay),
-          .step_size = single(options.lr / (1 - std::pow(options.beta1, each.step))),
-          .root_correction2 = single(1 / std::sqrt(1 - std::pow(options.beta2, each.step)))};
+      const AdamWStep step = adamw_step(options, each.step, gradient_scale);
       share_out(each.weight.numel(), 1, [&](int64_t first, int64_t count) {
         cpu::routines().adamw(
             step, count, address<float>(each.weight, first), address<float>(each.gradient, first),

@@ -13,7 +13,7 @@
 namespace plait::kernels {
 
 inline bool on_vector_boundary(const at::Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return !tensor.defined() || reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
 /// Copies the rare view that starts where a vector load would fault.

@@ -1,4 +1,4 @@
-// ATen's fused CUDA operators where they exist, else Plait's kernels, else the inherited code. ATen
+// ATen's GEMMs and attention, Plait's kernels between them, and else the inherited code. ATen
 // is reached through its dispatcher, so this builds against a torch without CUDA too.
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
@@ -11,11 +11,13 @@
 #include "kernels/cuda/routines.h"
 #include "kernels/cuda_attention.h"
 #include "kernels/cuda_launch.h"
-#include "kernels/primitives.h"
+#include "kernels/fused_aten.h"
 #include "layout/pieces.h"
 
 namespace plait::kernels {
 namespace {
+
+constexpr int64_t kSumsThatFillGpu = int64_t{1} << 19;
 
 /// The kernels for packed documents take one width, so narrower values get zeros.
 at::Tensor as_wide_as(const at::Tensor& values, const at::Tensor& keys) {
@@ -59,7 +61,16 @@ const cuda::Routines* usable_cuda_routines(at::Device device) {
   return failure ? nullptr : routines;
 }
 
-class CudaPrimitives final : public Primitives {
+const void* data_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+
+cuda::Norm norm_of(const at::Tensor& weight, const at::Tensor& inverse_rms) {
+  return {inverse_rms.numel(), weight.numel(), weight.const_data_ptr(),
+          weight.scalar_type() == at::kFloat, inverse_rms.data_ptr<float>()};
+}
+
+class CudaPrimitives final : public FusedAten {
  public:
   explicit CudaPrimitives(at::Device device)
       : routines_(usable_cuda_routines(device)), widens_(can_multiply_widening(device)) {}
@@ -75,23 +86,31 @@ class CudaPrimitives final : public Primitives {
 
   Normalized rms_norm(const at::Tensor& input, const at::Tensor& residual, const at::Tensor& weight,
                       double eps) const override {
-    if (weight.dtype() != input.dtype()) {
-      return Primitives::rms_norm(input, residual, weight, eps);
+    if (!routines_take({input, residual, weight})) {
+      return FusedAten::rms_norm(input, residual, weight, eps);
     }
-    const auto sum = residual.defined() ? input + residual : input;
-    const auto [output, inverse_rms] = at::_fused_rms_norm(sum, weight.sizes(), weight, eps);
-    return {output, sum, inverse_rms};
+    const Normalized result{at::empty_like(input),
+                            residual.defined() ? at::empty_like(input) : input,
+                            input.new_empty({input.size(0), 1}, at::kFloat)};
+    queue_kernel("rms_norm", routines_->rms_norm, input, norm_of(weight, result.inverse_rms),
+                 input.const_data_ptr(), data_or_null(residual), static_cast<float>(eps),
+                 result.sum.data_ptr(), result.output.data_ptr());
+    return result;
   }
 
   std::pair<at::Tensor, at::Tensor> rms_norm_backward(
       const at::Tensor& grad_output, const at::Tensor& grad_sum, const at::Tensor& sum,
       const at::Tensor& weight, const at::Tensor& inverse_rms) const override {
-    if (weight.dtype() != sum.dtype()) {
-      return Primitives::rms_norm_backward(grad_output, grad_sum, sum, weight, inverse_rms);
+    if (!routines_take({grad_output, grad_sum, sum, weight})) {
+      return FusedAten::rms_norm_backward(grad_output, grad_sum, sum, weight, inverse_rms);
     }
-    const auto [grad, grad_weight] = at::_fused_rms_norm_backward(
-        grad_output, sum, weight.sizes(), inverse_rms, weight, {true, true});
-    return {grad_sum.defined() ? grad.add_(grad_sum) : grad, grad_weight};
+    const int64_t parts = std::clamp<int64_t>(kSumsThatFillGpu / sum.size(1), 1, sum.size(0));
+    const auto grad = at::empty_like(sum);
+    const auto grad_weight = sum.new_empty({parts, sum.size(1)}, at::kFloat);
+    queue_kernel("rms_norm", routines_->rms_norm_backward, sum, norm_of(weight, inverse_rms),
+                 grad_output.const_data_ptr(), data_or_null(grad_sum), sum.const_data_ptr(),
+                 grad.data_ptr(), parts, grad_weight.data_ptr<float>());
+    return {grad, grad_weight.sum(0)};
   }
 
   at::Tensor rotate(const at::Tensor& input, const at::Tensor& cos, const at::Tensor& sin,
@@ -174,26 +193,20 @@ class CudaPrimitives final : public Primitives {
 
   void adamw(const std::vector<AdamWTensors>& tensors, const AdamWOptions& options,
              double gradient_scale) const override {
-    const auto scalar = [on = tensors.front().weight.options()](double value) {
-      return at::full({}, value, on);
-    };
-    std::map<int64_t, at::Tensor> numbers;  // Usually one, which the kernel only reads.
-    std::vector<at::Tensor> weights, gradients, means, variances, steps;
+    std::vector<AdamWTensors> others;
     for (const AdamWTensors& each : tensors) {
-      if (!numbers.contains(each.step)) {
-        numbers[each.step] = scalar(static_cast<double>(each.step));
+      const auto& [weight, gradient, mean, variance, step] = each;
+      if (!routines_take({weight, gradient, mean, variance})) {
+        others.push_back(each);
+      } else if (weight.numel() > 0) {
+        queue_kernel("adamw", routines_->adamw, weight, adamw_step(options, step, gradient_scale),
+                     weight.numel(), weight.data_ptr(), gradient.const_data_ptr(), mean.data_ptr(),
+                     variance.data_ptr());
       }
-      weights.push_back(each.weight);
-      gradients.push_back(each.gradient);
-      means.push_back(each.mean);
-      variances.push_back(each.variance);
-      steps.push_back(numbers[each.step]);
     }
-    const auto divisor =
-        gradient_scale == 1 ? std::nullopt : std::optional(scalar(1 / gradient_scale));
-    at::_fused_adamw_(weights, gradients, means, variances, /*max_exp_avg_sqs=*/{}, steps,
-                      options.lr, options.beta1, options.beta2, options.weight_decay, options.eps,
-                      /*amsgrad=*/false, /*maximize=*/false, divisor);
+    if (!others.empty()) {
+      FusedAten::adamw(others, options, gradient_scale);
+    }
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/adamw_step.h"
 #include "kernels/attention.h"
 #include "kernels/gating.h"
 #include "kernels/linear_attention.h"
@@ -16,10 +17,6 @@ struct Normalized {
   at::Tensor output;
   at::Tensor sum;          // input + residual; the input itself where there is no residual.
   at::Tensor inverse_rms;  // fp32, one for each row.
-};
-
-struct AdamWOptions {
-  double lr, beta1, beta2, eps, weight_decay;
 };
 
 /// Dense fp32 tensors of one shape, and the number of this update, from 1.

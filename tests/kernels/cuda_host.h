@@ -19,11 +19,11 @@ struct Host {
   template <class Body>
   static Failure rows(Launch /*launch*/, int64_t count, Body body) {
     for (int64_t row = 0; row < count; ++row) {
-      ExpSum all = body.scan(row, 0);
-      for (int thread = 1; thread < Body::kThreads; ++thread) {
+      auto all = body.scan(row, 0);
+      for (int thread = 1; thread < body.team; ++thread) {
         all = merge(all, body.scan(row, thread));
       }
-      for (int thread = 0; thread < Body::kThreads; ++thread) {
+      for (int thread = 0; thread < body.team; ++thread) {
         body.finish(row, thread, all);
       }
     }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <type_traits>
 #include <vector>
@@ -124,6 +125,72 @@ TYPED_TEST(CudaThreads, ALogitThatIsNotFiniteSpoilsTheLoss) {
     float loss = 0;
     kOnHost.cross_entropy(this->kLaunch, 1, 16, logits.data(), &target, 1, &loss);
     EXPECT_FALSE(std::isfinite(loss));
+  }
+}
+
+TYPED_TEST(CudaThreads, RmsNormAndItsGradientsMatchTheDefinition) {
+  constexpr int64_t kRows = 5;
+  constexpr int64_t kParts = 2;
+  constexpr float kEps = 0.01F;
+  for (const int64_t width : {1, 7, 24, 1031}) {
+    const auto input = this->draw(kRows * width);
+    const auto residual = this->draw(kRows * width);
+    const auto grad = this->draw(kRows * width);
+    const auto grad_sum = this->draw(kRows * width);
+    const auto weight = this->draw(width);
+    std::vector<float> wide_weight(weight.begin(), weight.end());
+    std::vector<float> inverses(kRows);
+    std::vector<float> parts(kParts * width);
+    auto sum = this->draw(kRows * width);
+    auto output = sum;
+    auto result = sum;
+    const Norm narrow{kRows, width, weight.data(), false, inverses.data()};
+    const Norm wide{kRows, width, wide_weight.data(), true, inverses.data()};
+    kOnHost.rms_norm(this->kLaunch, narrow, input.data(), residual.data(), kEps, sum.data(),
+                     output.data());
+    kOnHost.rms_norm_backward(this->kLaunch, wide, grad.data(), grad_sum.data(), sum.data(),
+                              result.data(), kParts, parts.data());
+    std::vector<double> grad_weight(width);
+    for (int64_t first = 0; first < kRows * width; first += width) {
+      double square = kEps;
+      double dot = 0;
+      for (int64_t i = first; i < first + width; ++i) {
+        square += std::pow(this->wide(sum[i]), 2) / static_cast<double>(width);
+        dot += this->wide(grad[i]) * wide_weight[i - first] * this->wide(sum[i]) /
+               static_cast<double>(width);
+      }
+      for (int64_t i = first; i < first + width; ++i) {
+        const double x = this->wide(sum[i]);
+        const double gain = wide_weight[i - first] / std::sqrt(square);
+        this->expect_rounded(sum[i], this->wide(input[i]) + this->wide(residual[i]));
+        this->expect_rounded(output[i], x * gain);
+        this->expect_rounded(result[i], this->wide(grad_sum[i]) + this->wide(grad[i]) * gain -
+                                            x * dot * std::pow(square, -1.5));
+        grad_weight[i - first] += this->wide(grad[i]) * x / std::sqrt(square);
+      }
+    }
+    for (int64_t i = 0; i < width; ++i) {
+      EXPECT_NEAR(parts[i] + parts[width + i], grad_weight[i], 1e-5);
+    }
+  }
+}
+
+TEST(CudaAdamW, TakesTheThirdStepAsDefined) {
+  for (const int64_t count : {7, 8}) {
+    std::vector<float> weight(count, 2);
+    std::vector<float> mean(count, -0.3F);
+    std::vector<float> variance(count, 0.4F);
+    std::vector<float> gradient(count);
+    std::iota(gradient.begin(), gradient.end(), -3);
+    kOnHost.adamw({0, nullptr, false}, adamw_step({0.1, 0.9, 0.8, 0.01, 0.2}, 3, 0.5), count,
+                  weight.data(), gradient.data(), mean.data(), variance.data());
+    for (int64_t i = 0; i < count; ++i) {
+      const double first = 0.9 * -0.3 + 0.1 * gradient[i] / 2;
+      const double second = 0.8 * 0.4 + 0.2 * std::pow(gradient[i] / 2, 2);
+      EXPECT_NEAR(mean[i], first, 1e-6);
+      EXPECT_NEAR(variance[i], second, 1e-6);
+      EXPECT_NEAR(weight[i], 1.96 - 0.1 * first / 0.271 / (std::sqrt(second / 0.488) + 0.01), 1e-6);
+    }
   }
 }
 

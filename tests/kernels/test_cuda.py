@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from torch.profiler import ProfilerActivity, profile
 
 from plait._native import core
@@ -22,8 +22,8 @@ def draw(*shape, dtype=BF16):
     return torch.randn(shape, device=GPU, dtype=dtype)
 
 
-def assert_near(got, want):
-    tolerance = 2e-2 if got.dtype == BF16 else 1e-4
+def assert_near(got, want, precision=None):
+    tolerance = 2e-2 if (precision or got.dtype) == BF16 else 1e-4
     assert (got.double() - want).norm() <= tolerance * want.norm() + 1e-6
 
 
@@ -37,7 +37,7 @@ def assert_same_function(fused, plain, inputs):
         grads = torch.autograd.grad(got, inputs, grad)
     assert_near(got, want)
     for ours, theirs in zip(grads, torch.autograd.grad(want, exact, grad.double()), strict=True):
-        assert_near(ours, theirs)
+        assert_near(ours, theirs, inputs[0].dtype)
     return {event.name for event in trace.events()}
 
 
@@ -88,11 +88,21 @@ def plain_swiglu(gate, up):
     return silu(gate) * up
 
 
+def plain_norm(x, residual, weight):
+    return rms_norm(x + residual, weight.shape, weight, 0.01) + x + residual
+
+
+def fused_norm(*inputs):
+    return sum(core.rms_norm(*inputs, 0.01))
+
+
 def test_views_that_start_between_vectors_are_safe():
     def shifted(*shape):
         return draw(torch.Size(shape).numel() + 1)[1:].view(shape)
 
     assert_same_function(core.gated, plain_swiglu, [shifted(5, 64), shifted(5, 64)])
+    inputs = [shifted(5, 64), shifted(5, 64), shifted(64)]
+    assert "aten::_fused_rms_norm" in assert_same_function(fused_norm, plain_norm, inputs)
     check_attention([30, 7], [shifted(37, heads, 64) for heads in (4, 2, 2)])
 
 
@@ -107,6 +117,14 @@ def test_plaits_own_kernels_run_on_the_current_stream(dtype, width):
             assert_near(core.gated(gate, up), plain_swiglu(gate.double(), up.double()))
         operators = assert_same_function(core.gated, plain_swiglu, [gate, up])
     assert "aten::silu" not in operators, "Plait was built without nvcc, or the driver is too old"
+
+
+@pytest.mark.parametrize("dtype, of_weight", [(BF16, BF16), (BF16, FP32), (FP32, FP32)])
+@pytest.mark.parametrize("rows, width", [(70_001, 128), (301, 3), (1037, 2048), (3, 7171)])
+def test_norms_with_teams_of_every_size(dtype, of_weight, rows, width):
+    inputs = [*draw(2, rows, width, dtype=dtype), draw(width, dtype=of_weight)]
+    operators = assert_same_function(fused_norm, plain_norm, inputs)
+    assert not operators & {"aten::rsqrt_", "aten::_fused_rms_norm"}
 
 
 def test_offsets_pass_two_to_the_31():

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/adamw_step.h"
 #include "kernels/gating.h"
 #include "layout/pieces.h"
 
@@ -109,17 +110,6 @@ struct Rows {
 struct Column {
   float* data;
   int64_t stride;
-};
-
-/// One AdamW update with its step's bias corrections folded in.
-struct AdamWStep {
-  float gradient_scale;
-  float beta1, beta2;
-  float beta1_complement, beta2_complement;  // 1 - beta, rounded once.
-  float eps;
-  float decay;             // 1 - lr·weight_decay
-  float step_size;         // lr / (1 - beta1^t)
-  float root_correction2;  // 1 / sqrt(1 - beta2^t)
 };
 
 /// Workspaces are aligned to 64 bytes and counted in floats.

@@ -41,7 +41,7 @@ struct Bf16 {
 
 /// Neighbouring elements that one instruction loads or stores.
 template <class Element, int Lanes>
-struct alignas(sizeof(Element) * Lanes) Pack {
+struct alignas(sizeof(Element) * Lanes < 16 ? sizeof(Element) * Lanes : 16) Pack {
   static constexpr int kLanes = Lanes;
 
   PLAIT_ANYWHERE float operator[](int lane) const { return static_cast<float>(elements[lane]); }

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "kernels/adamw_step.h"
 #include "kernels/cuda/pack.h"
 
 namespace plait::kernels::cuda {
@@ -72,6 +73,147 @@ struct SwiGluBackward {
   }
 };
 
+template <class P>
+struct AdamW {
+  AdamWStep step;
+  P* weight;
+  const P* gradient;
+  P *mean, *variance;
+
+  PLAIT_ANYWHERE void operator()(int64_t thread) const {
+    const P grads = gradient[thread];
+    P weights = weight[thread];
+    P means = mean[thread];
+    P variances = variance[thread];
+    for (int lane = 0; lane < P::kLanes; ++lane) {
+      const float grad = step.gradient_scale * grads[lane];
+      means.set(lane, step.beta1 * means[lane] + step.beta1_complement * grad);
+      variances.set(lane, step.beta2 * variances[lane] + step.beta2_complement * grad * grad);
+      const float spread = sqrtf(variances[lane]) * step.root_correction2 + step.eps;
+      weights.set(lane, step.decay * weights[lane] - step.step_size * means[lane] / spread);
+    }
+    weight[thread] = weights;
+    mean[thread] = means;
+    variance[thread] = variances;
+  }
+};
+
+// In what follows, each of a row's `team` of threads does `scan` on its packs. They merge what they
+// found, and `finish` the same packs.
+
+PLAIT_ANYWHERE float merge(float a, float b) { return a + b; }
+
+/// `W` is a pack of the weight, with as many lanes.
+template <class P, class W>
+struct NormForward {
+  int team;
+  int64_t width;
+  const P *input, *residual;
+  const W* weight;
+  float eps;
+  P *sum, *output;
+  float* inverse_rms;
+
+  PLAIT_ANYWHERE float scan(int64_t row, int thread) const {
+    float squares = 0;
+    for (int64_t at = row * width + thread; at < (row + 1) * width; at += team) {
+      P x = input[at];
+      if (residual != nullptr) {
+        const P other = residual[at];
+        for (int lane = 0; lane < P::kLanes; ++lane) {
+          x.set(lane, x[lane] + other[lane]);
+        }
+        sum[at] = x;
+      }
+      for (int lane = 0; lane < P::kLanes; ++lane) {
+        squares += x[lane] * x[lane];
+      }
+    }
+    return squares;
+  }
+
+  PLAIT_ANYWHERE void finish(int64_t row, int thread, float squares) const {
+    const float inverse = 1 / sqrtf(squares / static_cast<float>(width * P::kLanes) + eps);
+    const P* const rows = residual != nullptr ? sum : input;
+    for (int64_t column = thread; column < width; column += team) {
+      P x = rows[row * width + column];
+      const W gain = weight[column];
+      for (int lane = 0; lane < P::kLanes; ++lane) {
+        x.set(lane, x[lane] * inverse * gain[lane]);
+      }
+      output[row * width + column] = x;
+    }
+    if (thread == 0) {
+      inverse_rms[row] = inverse;
+    }
+  }
+};
+
+template <class P, class W>
+struct NormBackward {
+  int team;
+  int64_t width;
+  const P *grad_output, *grad_sum, *sum;
+  const W* weight;
+  const float* inverse_rms;
+  P* result;
+
+  PLAIT_ANYWHERE float scan(int64_t row, int thread) const {
+    float dot = 0;
+    for (int64_t column = thread; column < width; column += team) {
+      const P grad = grad_output[row * width + column];
+      const P x = sum[row * width + column];
+      const W gain = weight[column];
+      for (int lane = 0; lane < P::kLanes; ++lane) {
+        dot += grad[lane] * gain[lane] * x[lane];
+      }
+    }
+    return dot;
+  }
+
+  PLAIT_ANYWHERE void finish(int64_t row, int thread, float dot) const {
+    const float inverse = inverse_rms[row];
+    const float radial = dot * inverse / static_cast<float>(width * P::kLanes);
+    for (int64_t column = thread; column < width; column += team) {
+      const int64_t at = row * width + column;
+      const P grad = grad_output[at];
+      const P x = sum[at];
+      const W gain = weight[column];
+      P total = grad_sum != nullptr ? grad_sum[at] : P{};
+      for (int lane = 0; lane < P::kLanes; ++lane) {
+        total.set(lane,
+                  total[lane] + (grad[lane] * gain[lane] - x[lane] * inverse * radial) * inverse);
+      }
+      result[at] = total;
+    }
+  }
+};
+
+/// This one has no team: a thread sums one pack of the weight's gradient over every `parts`th row.
+template <class P>
+struct NormWeightParts {
+  using Wide = Pack<float, P::kLanes>;
+
+  int64_t rows, width, parts;
+  const P *grad_output, *sum;
+  const float* inverse_rms;
+  Wide* result;
+
+  PLAIT_ANYWHERE void operator()(int64_t thread) const {
+    const int64_t part = thread / width;
+    const int64_t column = thread - part * width;
+    Wide total{};
+    for (int64_t row = part; row < rows; row += parts) {
+      const P grad = grad_output[row * width + column];
+      const P x = sum[row * width + column];
+      for (int lane = 0; lane < P::kLanes; ++lane) {
+        total.set(lane, total[lane] + grad[lane] * x[lane] * inverse_rms[row]);
+      }
+    }
+    result[thread] = total;
+  }
+};
+
 /// The sum of exp(x - largest) over some logits. `largest` is never -inf, so differences are
 /// defined.
 struct ExpSum {
@@ -83,11 +225,9 @@ PLAIT_ANYWHERE ExpSum merge(ExpSum a, ExpSum b) {
   return {largest, a.sum * expf(a.largest - largest) + b.sum * expf(b.largest - largest)};
 }
 
-/// A row's threads each `scan` their packs, merge all their sums, and `finish` the same packs.
 template <class P>
 struct CrossEntropy {
-  static constexpr int kThreads = 512;
-
+  int team;
   int64_t width;
   P* logits;
   const int64_t* targets;
@@ -96,7 +236,7 @@ struct CrossEntropy {
 
   PLAIT_ANYWHERE ExpSum scan(int64_t row, int thread) const {
     ExpSum seen{-FLT_MAX, 0};
-    for (int64_t column = thread; column < width; column += kThreads) {
+    for (int64_t column = thread; column < width; column += team) {
       const P x = logits[row * width + column];
       float largest = seen.largest;
       for (int lane = 0; lane < P::kLanes; ++lane) {
@@ -115,7 +255,7 @@ struct CrossEntropy {
     const auto target_lane = static_cast<int>(targets[row] % P::kLanes);
     const float weight = scale / all.sum;
     float target_logit = 0;
-    for (int64_t column = thread; column < width; column += kThreads) {
+    for (int64_t column = thread; column < width; column += team) {
       const P x = logits[row * width + column];
       P grad;
       for (int lane = 0; lane < P::kLanes; ++lane) {
@@ -126,7 +266,7 @@ struct CrossEntropy {
       }
       logits[row * width + column] = grad;
     }
-    if (thread == target_column % kThreads) {
+    if (thread == target_column % team) {
       losses[row] = logf(all.sum) - target_logit;
     }
   }
