@@ -44,6 +44,32 @@ MODELS: dict[str, dict[str, Any]] = {
         head_dim=128,
         tie_word_embeddings=True,
     ),
+    "experts": dict(  # Four of Qwen3-30B-A3B's layers.
+        model_type="qwen3_moe",
+        vocab_size=151936,
+        hidden_size=2048,
+        num_hidden_layers=4,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
+    "linear": dict(  # Qwen3.5's layers, of which three in four have linear attention.
+        model_type="qwen3_5_text",
+        vocab_size=151936,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_hidden_layers=12,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
     "tiny": dict(  # Only shows that the benchmark runs.
         model_type="llama",
         vocab_size=250,
@@ -95,6 +121,7 @@ def parse_options() -> argparse.Namespace:
     add("--ranks", type=positive, help="2 on a CPU, or one for each GPU")
     add("--tensor", type=positive, default=1, help="ranks that split each layer; try smol-even")
     add("--lora", type=positive, metavar="RANK", help="adapt all linear layers; the peer is PEFT")
+    add("--compile-peer", action="store_true", help="give the peer's blocks and loss to Inductor")
     add("--seq-len", type=positive, help=defaults("seq_len"))
     add("--micro-batch", type=positive, help=f"a rank's rows in a step; {defaults('micro_batch')}")
     add("--steps", type=positive, help=f"timed steps; {defaults('steps')}")
@@ -171,6 +198,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace, precision: str
         command = ["-m", "plait", "train", path, "--nproc", options.ranks, *options.overrides]
     else:
         command = [Path(__file__).with_name("step_torch.py"), path, options.ranks]
+        command += ["compile"] * options.compile_peer
         environment |= dict(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         environment |= dict(GLIBC_TUNABLES=TUNED_MALLOC)
     finished = subprocess.run(

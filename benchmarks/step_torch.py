@@ -1,4 +1,4 @@
-"""The peer of step.py: `step_torch.py RECIPE RANKS` trains with PyTorch, tuned for speed.
+"""The peer of step.py: `step_torch.py RECIPE RANKS [compile]` trains with tuned PyTorch.
 
 It uses FSDP2 and, if the recipe says so, PEFT or tensor parallelism with a parallel vocabulary.
 It writes the metrics that step.py reads, measured over the same span as Plait's.
@@ -30,7 +30,7 @@ def split_layers(model: Any, mesh: Any) -> None:
         model.lm_head.weight = model.model.embed_tokens.weight
 
 
-def sharded_model(recipe: dict[str, Any], device: torch.device) -> Any:
+def sharded_model(recipe: dict[str, Any], device: torch.device, compiles: bool) -> Any:
     config = AutoConfig.from_pretrained(recipe["model"]["path"])
     dtype = torch.bfloat16 if recipe["train"]["precision"] == "bf16" else torch.float32
     with device:
@@ -43,6 +43,11 @@ def sharded_model(recipe: dict[str, Any], device: torch.device) -> Any:
         )
         model = peft.get_peft_model(model, adapters).get_base_model()
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    blocks = [each for each in model.modules() if type(each).__name__ in model._no_split_modules]
+    if compiles:
+        model.loss_function = torch.compile(model.loss_function)
+        for block in blocks:
+            block.compile()
     tensor = recipe["parallel"]["tensor"]
     shape = (distributed.get_world_size() // tensor, tensor)
     mesh = distributed.device_mesh.init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
@@ -50,7 +55,6 @@ def sharded_model(recipe: dict[str, Any], device: torch.device) -> Any:
         split_layers(model, mesh["tp"])
         if shape[0] == 1 and dtype == torch.float32:  # FSDP2 would only copy.
             return model.train()
-    blocks = [each for each in model.modules() if type(each).__name__ in model._no_split_modules]
     for module in [*blocks, model]:
         fully_shard(module, mesh=mesh["dp"], mp_policy=policy, reshard_after_forward=False)
     return model.train()
@@ -87,7 +91,7 @@ def clip(groups: list[list[Any]], limit: float) -> None:
         torch.nn.utils.clip_grads_with_norm_(group, limit, norm)
 
 
-def train(rank: int, ranks: int, recipe: dict[str, Any]) -> None:
+def train(rank: int, ranks: int, recipe: dict[str, Any], compiles: bool) -> None:
     settings, output = recipe["train"], Path(recipe["output"])
     on_gpu = settings["device"] == "cuda"
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
@@ -100,7 +104,7 @@ def train(rank: int, ranks: int, recipe: dict[str, Any]) -> None:
     distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
     torch.manual_seed(0)
-    model = sharded_model(recipe, device)
+    model = sharded_model(recipe, device, compiles)
     groups, tensor = by_mesh(model), recipe["parallel"]["tensor"]
     optimizer = torch.optim.AdamW(
         [{"params": each} for each in groups], **recipe["optimizer"], fused=True
@@ -130,4 +134,5 @@ def train(rank: int, ranks: int, recipe: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     count = int(sys.argv[2])
-    torch.multiprocessing.spawn(train, (count, json.loads(Path(sys.argv[1]).read_text())), count)
+    given = json.loads(Path(sys.argv[1]).read_text())
+    torch.multiprocessing.spawn(train, (count, given, sys.argv[3:] == ["compile"]), count)
