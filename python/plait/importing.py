@@ -1,6 +1,8 @@
 """Makes the import of torch and Transformers a quarter quicker."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,5 +16,7 @@ def quick_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        if "triton" in sys.modules:  # At exit, it reports each type still frozen as a leak.
+            atexit.register(gc.unfreeze)
         if was_enabled:
             gc.enable()
