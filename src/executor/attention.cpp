@@ -9,11 +9,14 @@
 #include <utility>
 
 #include "kernels/attention.h"
+#include "kernels/operands.h"
 #include "kernels/operators.h"
 #include "memory/storage.h"
 
 namespace plait::executor {
 namespace {
+
+using kernels::as_batch;
 
 /// The keys that a row of a bias leaves as they are, if those are neighbours and it hides all
 /// others. Otherwise none.
@@ -79,10 +82,6 @@ bool are_heads(const at::Tensor& query, const at::Tensor& key, const at::Tensor&
 /// From [rows, heads, tokens, ...] to a dense [rows x tokens, heads, ...].
 at::Tensor as_stream(const at::Tensor& batch) {
   return batch.transpose(1, 2).contiguous().flatten(0, 1);
-}
-
-at::Tensor as_batch(const at::Tensor& stream, int64_t rows) {
-  return stream.unflatten(0, {rows, -1}).transpose(1, 2);
 }
 
 /// Nothing where Plait's kernel would compute something else.

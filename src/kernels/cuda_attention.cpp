@@ -5,6 +5,8 @@
 
 #include <tuple>
 
+#include "kernels/operands.h"
+
 namespace plait::kernels {
 namespace {
 
@@ -13,11 +15,6 @@ using at::SDPBackend;
 constexpr int64_t kMostDocumentsInGrid = 65535;
 constexpr int64_t kEfficientCausalMask = 1;
 constexpr double kNoDropout = 0;
-
-/// [documents, heads, length, width], of documents that are all as long.
-at::Tensor as_batch(const at::Tensor& tokens, int64_t documents) {
-  return tokens.unflatten(0, {documents, -1}).transpose(1, 2);
-}
 
 at::Tensor from_batch(const at::Tensor& batch) {
   return batch.transpose(1, 2).flatten(0, 1).contiguous();

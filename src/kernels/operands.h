@@ -60,6 +60,11 @@ inline at::Tensor as_heads(const at::Tensor& tensor) {
   return tensor.contiguous().view({count_tokens(tensor), tensor.size(-2), tensor.size(-1)});
 }
 
+/// [documents, heads, length, width], of documents that are all as long.
+inline at::Tensor as_batch(const at::Tensor& tokens, int64_t documents) {
+  return tokens.unflatten(0, {documents, -1}).transpose(1, 2);
+}
+
 /// Reshapes a fresh result without making it a view, which autograd would not let users modify.
 inline at::Tensor shaped(const at::Tensor& result, at::IntArrayRef shape) {
   return at::_unsafe_view(result, shape);

@@ -140,11 +140,6 @@ PLAIT_INLINE void for_each_vector(int64_t size, Body body) {
   }
 }
 
-PLAIT_INLINE Floats lane_numbers() {
-  static constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(kNumbers);
-}
-
 PLAIT_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 template <int N = kLanes>
