@@ -17,7 +17,9 @@ std::vector<at::Device> devices_around(at::TensorList tensors) {
       devices.push_back(tensor.device());
     }
   }
-  if (const auto kind = at::getAccelerator(); kind && devices.size() == 1) {
+  // Once fake tensors were used, a CUDA build of torch counts a GPU where there is none.
+  const auto kind = at::getAccelerator();
+  if (kind && devices.size() == 1 && (kind != at::kCUDA || at::hasCUDA())) {
     const auto& hooks = at::globalContext().getAcceleratorHooksInterface(kind);
     for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
       if (hooks.hasPrimaryContext(index)) {
