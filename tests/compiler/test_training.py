@@ -148,3 +148,8 @@ def test_a_mask_that_begins_past_a_window_is_no_loop():
     assert looping_classes(config, 1024) == set()
     (mixer,) = looping_classes(AutoConfig.for_model("mamba"), 1024)
     assert mixer.__name__ == "MambaMixer"
+
+
+def test_linear_attention_stays_eager_although_rows_are_shorter_than_its_chunks():
+    looping = looping_classes(AutoConfig.for_model("qwen3_5_text"), 17)
+    assert [each.__name__ for each in looping] == ["Qwen3_5GatedDeltaNet"]

@@ -40,13 +40,16 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
 def looping_classes(config: Any, seq_len: int) -> set[type]:
     """The modules that run more operators on more tokens, as a shrunken copy shows. Each length
     would unroll into a graph of its own. One rise may be only a mask that begins, past a window."""
-    lengths = _LENGTHS if seq_len >= _LENGTHS[2] else (_LENGTHS[0], min(_LENGTHS[1], seq_len))
+    # Even where rows fill only one chunk, its steps take minutes to compile. Some tables of
+    # positions hold two for padding.
+    longest = max(seq_len, (getattr(config, "max_position_embeddings", None) or 0) - 2)
+    lengths = _LENGTHS if longest >= _LENGTHS[2] else (_LENGTHS[0], min(_LENGTHS[1], longest))
     try:
         small = short_copy(config)
     except UsageError:
         return set()
     with torch.random.fork_rng(devices=[]):
-        counts = [_Calls.in_pass(small, min(tokens, seq_len)) for tokens in lengths]
+        counts = [_Calls.in_pass(small, min(tokens, longest)) for tokens in lengths]
     return {
         type(module)
         for module in counts[-1]
