@@ -1,11 +1,11 @@
 // Paddle's xccl entries. Collectives block; sends and receives go on until their stream is awaited.
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
 #include <vector>
 
-#include "base/text.h"
 #include "comm/api/part.h"
 #include "plugin.h"
 
@@ -17,8 +17,10 @@ int64_t number_in(const char* variable, int64_t fallback) {
   if (text == nullptr) {
     return fallback;
   }
-  const int64_t number = parse_number<int64_t>(text).value_or(-1);
-  if (number < 0) {
+  int64_t number = 0;
+  const char* end = text + std::strlen(text);
+  const auto [stop, error] = std::from_chars(text, end, number);
+  if (error != std::errc() || stop != end || number < 0) {
     fail(std::string("[paddle] ") + variable + "=" + text + " must be a whole number.");
   }
   return number;
