@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -229,3 +230,10 @@ def test_a_compiled_function_runs_inside_a_region():
     checkpoint_wrapper(wrapped)(inputs).sum().backward()
     plain(inputs).tanh().sum().backward()
     assert_close(wrapped[0].weight.grad, plain.weight.grad)
+
+
+def test_after_fake_tensors():
+    """They make a CUDA build of torch count a GPU on a host that has none."""
+    with FakeTensorMode():
+        torch.ones(2).sin()
+    torch.testing.assert_close(outcome(checkpoint_wrapper), outcome(lambda x: x))
